@@ -1,0 +1,1 @@
+"""The scheduler: pure functions with no Django, I/O, clock or randomness. Internal."""

@@ -1,0 +1,42 @@
+"""What must hold of any plan, checked apart from the code that made it."""
+
+from scheduler.ledger import Ledger
+from scheduler.model import Job, Placement, Plan, Snapshot
+from scheduler.quota import Quotas
+
+
+def violations(snapshot: Snapshot, plan: Plan) -> dict[int, str]:
+    """The starts that must not happen, by job. The others are safe without them."""
+    free, quotas = Ledger.free(snapshot), Quotas(snapshot)
+    queued = {job.id: job for job in snapshot.queue}
+    found = {}
+    for start in plan.starts:
+        job = queued.pop(start.job, None)
+        if problem := _problem(job, start, free, quotas) if job else "it is not queued":
+            found[start.job] = problem
+        else:
+            free.take(start)
+            quotas.take(start)
+    return found
+
+
+def _problem(job: Job, start: Placement, free: Ledger, quotas: Quotas) -> str | None:
+    request, nodes = job.request, {slot.node for slot in start.slots}
+    if start.gpu_count not in request.gpu_counts:
+        return "it did not ask for that many GPUs"
+    if not nodes or len(nodes) != len(start.slots) or request.nodes not in (None, len(nodes)):
+        return "the gang is not whole"
+    if cap := quotas.refusal(job.team, job.user, start.gpu_count):
+        return cap.text
+    for slot in start.slots:
+        room = free.rooms.get(slot.node)
+        if room is None or not room.node.serves(request.account):
+            return f"{slot.node} does not take it"
+        usable = {gpu.uuid for gpu in room.gpus if request.accepts(gpu)}
+        if len(usable.intersection(slot.gpus)) != len(slot.gpus):
+            return f"a GPU on {slot.node} is taken or unsuitable"
+        if slot.cpus > room.cpus or slot.memory_mib > room.memory_mib:
+            return f"{slot.node} is short of CPUs or memory"
+        if slot.cpus < (request.cpus or 1) or slot.memory_mib < (request.memory_mib or 1):
+            return "it would get less than it asked for"
+    return None

@@ -1,0 +1,35 @@
+"""Numbers and requests in plain words."""
+
+from collections.abc import Iterable
+
+from scheduler.model import Request
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "s")
+
+
+def are(number: int) -> str:
+    return {0: "none is", 1: "1 is"}.get(number, f"{number:,} are")
+
+
+def memory(mib: float) -> str:
+    if mib < 1024:
+        return f"{mib:.0f} MiB"
+    return f"{mib / 1024:,.1f}".removesuffix(".0") + " GiB"
+
+
+def either(names: Iterable[str]) -> str:
+    *rest, last = sorted(names)
+    return f"{', '.join(rest)} or {last}" if rest else last
+
+
+def gpus(request: Request, number: int) -> str:
+    """For example "4 a100 GPUs with 40 GiB or more"."""
+    kind = f"{either(request.gpu_types)} GPU" if request.gpu_types else "GPU"
+    least = request.min_gpu_memory_mib
+    return count(number, kind) + (f" with {memory(least)} or more" if least else "")
+
+
+def on_nodes(nodes: int | None) -> str:
+    return "on one node" if nodes == 1 else f"on {nodes} nodes" if nodes else "in all"
