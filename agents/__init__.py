@@ -1,0 +1,1 @@
+"""The node agent. It imports neither Django nor the scheduler. Internal."""

@@ -1,0 +1,137 @@
+"""`gpuyard-agent`: join a portal, and run."""
+
+import asyncio
+import json
+import logging
+import os
+import re
+import socket
+import urllib.error
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import click
+
+from agents import cgroups, host, protocol
+from agents.daemon import Agent, Settings
+from agents.devices.base import Backend
+from agents.devices.real import NvmlBackend
+from agents.devices.simulated import SimulatedBackend
+from agents.journal import JournalError, read_json, write_json
+from agents.orders import Rules
+
+IDENTITY = "identity.json"
+SIMULATION = re.compile(r"([a-z0-9][a-z0-9._-]{0,54}):(\d{1,2}):(\d{1,4})")
+
+
+def _default_state_dir() -> Path:
+    if os.geteuid() == 0:
+        return Path("/var/lib/gpuyard-agent")
+    return Path(os.getenv("XDG_STATE_HOME") or Path.home() / ".local/state", "gpuyard-agent")
+
+
+def _check_simulation(_context: click.Context, _option: click.Parameter, value: str | None) -> str:
+    if value and not SIMULATION.fullmatch(value.lower()):
+        raise click.BadParameter("write TYPE:COUNT:GIB, such as a100:8:80")
+    return (value or "").lower()
+
+
+state_dir_option = click.option(
+    "--state-dir",
+    type=click.Path(file_okay=False, resolve_path=True, path_type=Path),
+    default=_default_state_dir,
+    envvar="GPUYARD_AGENT_DIR",
+    help="Where the token and the journal are kept; a local disk.",
+)
+
+
+@click.group()
+def main() -> None:
+    """Serve this machine's GPUs to a gpuyard portal."""
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+
+
+@main.command()
+@click.argument("url")
+@click.argument("token")
+@click.option(
+    "--name", default=lambda: socket.gethostname().partition(".")[0], help="[the host name]"
+)
+@click.option("--address", default="", help="Where other nodes reach this one.")
+@click.option("--cpus", type=click.IntRange(1, 100_000), help="CPUs to offer.  [all]")
+@click.option("--memory-gib", type=click.IntRange(1, 1_000_000), help="Memory to offer.  [95%]")
+@click.option(
+    "--simulate", metavar="TYPE:COUNT:GIB", callback=_check_simulation, help="Simulated GPUs."
+)
+@click.option("--no-run", is_flag=True, help="Only join; `gpuyard-agent run` follows later.")
+@state_dir_option
+def join(url: str, token: str, name: str, no_run: bool, state_dir: Path, **options: Any) -> None:
+    """Join the portal at URL with a one-time TOKEN from its Nodes page, then run."""
+    url = url.rstrip("/")
+    if not url.startswith(("http://", "https://")):
+        raise click.BadParameter("it must begin with http:// or https://", param_hint="URL")
+    try:  # before the token is spent
+        state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        state_dir.chmod(0o700)
+    except OSError as error:
+        raise click.ClickException(f"cannot use {state_dir}: {error.strerror}") from None
+    joined = _trade_token(url, token, name)
+    write_json(state_dir / IDENTITY, {"url": url, **joined, **options})
+    click.echo(f"Joined as {joined['name']}. Next time: gpuyard-agent run --state-dir {state_dir}")
+    if not no_run:
+        _run(state_dir)
+
+
+@main.command()
+@state_dir_option
+def run(state_dir: Path) -> None:
+    """Run a node that has joined. Stopping the agent leaves its jobs running."""
+    _run(state_dir)
+
+
+def _trade_token(url: str, token: str, name: str) -> dict[str, str]:
+    request = urllib.request.Request(
+        url + protocol.JOIN_PATH,
+        data=json.dumps({"name": name}).encode(),
+        headers={"Authorization": f"Bearer {token}", "Content-Type": "application/json"},
+    )
+    try:
+        with urllib.request.urlopen(request, timeout=30) as response:
+            answer = json.load(response)
+        return {"name": answer["name"], "token": answer["token"]}
+    except urllib.error.HTTPError as error:
+        why = f"HTTP {error.code}"
+        with suppress(ValueError, AttributeError):
+            why = " ".join("".join(messages) for messages in json.load(error).values())
+        raise click.ClickException(f"the portal refused: {why}") from None
+    except (OSError, ValueError, KeyError) as error:
+        raise click.ClickException(f"no gpuyard portal answers at {url}: {error}") from None
+
+
+def _run(state_dir: Path) -> None:
+    try:
+        identity = read_json(state_dir / IDENTITY)
+        if not identity:
+            raise click.ClickException(
+                f"no node has joined in {state_dir}; run `gpuyard-agent join`"
+            )
+        backend: Backend = NvmlBackend()
+        if made_up := SIMULATION.fullmatch(identity["simulate"]):
+            backend = SimulatedBackend(
+                identity["name"], made_up[1], int(made_up[2]), int(made_up[3]) << 10
+            )
+        settings = Settings(
+            url=identity["url"],
+            token=identity["token"],
+            state_dir=state_dir,
+            rules=Rules(identity["name"], cgroups.probe()),
+            cpus=identity["cpus"] or host.cpus(),
+            memory_mib=(identity["memory_gib"] or 0) << 10 or host.memory_mib(),
+            address=identity["address"],
+        )
+        with suppress(KeyboardInterrupt):
+            asyncio.run(Agent(settings, backend).run())
+    except (JournalError, PermissionError) as error:
+        raise click.ClickException(str(error)) from None

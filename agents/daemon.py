@@ -1,0 +1,184 @@
+"""The agent's loop: dial the portal, report, and converge on what it wants."""
+
+import asyncio
+import logging
+import os
+import random
+import socket
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import InvalidStatus, WebSocketException
+
+from agents import host, protocol
+from agents.devices.base import Backend, Reading
+from agents.journal import JournalError, current_boot_id, open_fifo, try_lock
+from agents.launch import own_account
+from agents.orders import Rules
+from agents.protocol import Desired, Inventory, Report
+from agents.workers import Workers
+
+logger = logging.getLogger(__name__)
+
+LOG_POLL_S = 0.2
+ANSWER_TIMEOUT_S = 25.0
+LONGEST_RETRY_S = 5.0
+LOCK_WAIT_S = 10.0
+
+
+@dataclass(frozen=True)
+class Settings:
+    url: str
+    token: str = field(repr=False)
+    state_dir: Path
+    rules: Rules
+    cpus: int
+    memory_mib: int
+    address: str = ""  # at which other nodes reach this one; else the one facing the portal
+
+
+class Agent:
+    def __init__(self, settings: Settings, backend: Backend) -> None:
+        self._settings, self._backend = settings, backend
+        self._boot_id = current_boot_id()
+        _own(settings.state_dir)
+        rules = settings.rules
+        if backend.simulated:  # there are no device files to hide
+            parents = {what: path for what, path in rules.cgroup_parents.items() if what != "gpus"}
+            rules = replace(rules, cgroup_parents=parents)
+        self._enforced = tuple(rules.cgroup_parents)
+        self._workers = Workers(settings.state_dir / "workers", rules, self._boot_id)
+        self._reading = Reading()
+        self._news, self._answered = asyncio.Event(), asyncio.Event()
+        self._sequence = 0
+
+    async def run(self) -> None:
+        wake = open_fifo(self._settings.state_dir / "wake")
+        asyncio.get_running_loop().add_reader(wake, self._on_poke, wake)
+        await self._backend.start()
+        pause_s, last_problem = 0.1, ""
+        while True:
+            began = time.monotonic()
+            problem = await self._connect_once()
+            if time.monotonic() - began > LONGEST_RETRY_S:
+                pause_s, last_problem = 0.1, ""
+            if problem != last_problem:
+                logger.warning(
+                    "%s: %s Jobs run on; trying again.", self._settings.rules.node, problem
+                )
+            await asyncio.sleep(pause_s * random.uniform(0.5, 1))
+            pause_s, last_problem = min(pause_s * 2, LONGEST_RETRY_S), problem
+
+    def _on_poke(self, wake: int) -> None:
+        os.read(wake, 4096)
+        self._news.set()
+
+    async def _connect_once(self) -> str:
+        """Serve one connection, and say why it ended."""
+        url = self._settings.url
+        try:
+            async with connect(
+                "ws" + url.removeprefix("http").rstrip("/") + protocol.SOCKET_PATH,
+                additional_headers={"Authorization": f"Bearer {self._settings.token}"},
+                max_size=None,
+                compression=None,
+                proxy=None if urlsplit(url).hostname in ("127.0.0.1", "localhost") else True,
+            ) as connection:
+                logger.info("%s: connected to %s", self._settings.rules.node, url)
+                await self._serve(connection)
+        except InvalidStatus as error:
+            if error.response.status_code == 403:
+                return "The portal refuses this node's token. If it was retired, join it again."
+            return f"The portal at {url} answered {error.response.status_code}."
+        except (OSError, WebSocketException) as error:
+            return f"No connection to {url}: {str(error) or 'timed out'}."
+        return "The portal closed the connection."
+
+    async def _serve(self, connection: ClientConnection) -> None:
+        tasks = [asyncio.create_task(work(connection)) for work in (self._report, self._listen)]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _listen(self, connection: ClientConnection) -> None:
+        async for message in connection:
+            desired = Desired.model_validate_json(message)
+            self._workers.converge(desired, self._reading)
+            if desired.acknowledged == self._sequence:
+                self._answered.set()
+            if any(worker.launch for worker in desired.workers):
+                self._news.set()
+
+    async def _report(self, connection: ClientConnection) -> None:
+        """At once when something changed, and at every heartbeat."""
+        known_inventory, known_workers, next_beat = None, None, 0.0
+        while True:
+            self._news.clear()
+            inventory, samples = known_inventory, None
+            if time.monotonic() >= next_beat:
+                next_beat = time.monotonic() + protocol.HEARTBEAT_S
+                self._reading = self._backend.read(self._workers.busy_gpus())
+                inventory, samples = self._inventory(connection), self._reading.samples
+            workers, logs = self._workers.reports(), self._workers.log_chunks()
+            if samples is not None or logs or workers != known_workers:
+                self._sequence += 1
+                self._answered.clear()
+                report = Report(
+                    boot_id=self._boot_id,
+                    sequence=self._sequence,
+                    sent_at=time.time(),
+                    inventory=inventory if inventory != known_inventory else None,
+                    workers=workers,
+                    samples=samples,
+                    logs=logs,
+                )
+                await connection.send(report.model_dump_json())
+                await asyncio.wait_for(self._answered.wait(), ANSWER_TIMEOUT_S)
+                known_inventory, known_workers = inventory, workers
+            await self._pause(
+                report_again=bool(logs) and any(w.ended_at for w in workers), until=next_beat
+            )
+
+    async def _pause(self, report_again: bool, until: float) -> None:
+        # A running job's log goes at a bounded pace; an ended job's GPUs wait for its log.
+        poll_s = (
+            0.01 if report_again else LOG_POLL_S if len(self._workers) else protocol.HEARTBEAT_S
+        )
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._news.wait(), min(poll_s, max(until - time.monotonic(), 0)))
+
+    def _inventory(self, connection: ClientConnection) -> Inventory:
+        settings = self._settings
+        return Inventory(
+            address=settings.address or connection.local_address[0],
+            hostname=socket.gethostname(),
+            account=own_account().pw_name,
+            is_root=os.geteuid() == 0,
+            cpus=settings.cpus,
+            memory_mib=settings.memory_mib,
+            simulated=self._backend.simulated,
+            enforced=self._enforced,
+            devices=self._reading.devices,
+            driver=self._reading.driver,
+            problem=self._reading.problem,
+            ephemeral_ports=host.ephemeral_ports(),
+            busy_ports=host.busy_ports(),
+        )
+
+
+def _own(state_dir: Path) -> None:
+    """Lock the folder for this process's life, waiting a little for a predecessor to leave."""
+    state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    deadline = time.monotonic() + LOCK_WAIT_S
+    while try_lock(state_dir) is None:
+        if time.monotonic() > deadline:
+            raise JournalError(f"another agent is using {state_dir}")
+        time.sleep(0.1)

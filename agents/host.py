@@ -1,0 +1,36 @@
+"""What the machine has, apart from GPUs."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from agents.protocol import RENDEZVOUS_PORTS
+
+SYSTEM_MEMORY_SHARE = 0.05  # never offered to jobs
+
+
+def cpus() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def memory_mib() -> int:
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return int(total * (1 - SYSTEM_MEMORY_SHARE)) >> 20
+
+
+def ephemeral_ports() -> tuple[int, int]:
+    try:
+        low, high = Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()
+    except OSError:
+        return 32768, 60999
+    return int(low), int(high)
+
+
+def busy_ports() -> tuple[int, ...]:
+    """The rendezvous ports that some socket on this machine is bound to."""
+    ports: set[int] = set()
+    for table in ("tcp", "tcp6"):
+        with suppress(OSError):
+            rows = Path("/proc/net", table).read_text().splitlines()[1:]
+            ports.update(int(row.split()[1].rpartition(":")[2], 16) for row in rows)
+    return tuple(sorted(port for port in ports if port in RENDEZVOUS_PORTS))

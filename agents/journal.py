@@ -1,0 +1,169 @@
+"""What a node remembers of each worker: one folder, shared by the agent and the supervisor.
+
+Every launch imports this, so it uses the standard library alone.
+"""
+
+import fcntl
+import json
+import os
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal
+
+from agents.logs import Log, sync_path
+
+VERSION = 1
+
+Cause = Literal[
+    "exit", "signal", "host_memory", "gpu_memory", "time_limit", "stopped", "launch_error", "lost"
+]
+
+
+class JournalError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Order:
+    """All that a supervisor needs to run one worker."""
+
+    command: str
+    script: str
+    args: list[str]
+    env: dict[str, str]
+    workdir: str
+    account: str  # "" is the agent's own
+    cpus: int
+    memory_mib: int
+    time_limit_s: float | None
+    grace_s: float
+    log_cap_bytes: int
+    scratch: str
+    gpus: list[str] = field(default_factory=list)
+    hidden_minors: list[int] = field(default_factory=list)
+    cgroup_parents: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Status:
+    started_at: float | None = None
+    ending_at: float | None = None
+    ended_at: float | None = None
+    cause: Cause | None = None
+    exit_code: int | None = None
+    detail: str = ""
+
+
+class Record:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.key = folder.name
+        self.log = Log(folder / "log")
+        self.control = folder / "control"  # a FIFO that wakes the supervisor
+        self.agent_wake = folder.parent.parent / "wake"
+
+    def create(self) -> None:
+        self.folder.mkdir(mode=0o700, exist_ok=True)
+
+    def order(self) -> Order | None:
+        stored = self._read("order.json", Order)
+        return Order(**stored) if stored else None
+
+    def write_order(self, order: Order) -> None:
+        write_json(self.folder / "order.json", asdict(order))
+
+    def status(self) -> Status:
+        return Status(**self._read("status.json", Status))
+
+    def write_status(self, status: Status) -> None:
+        write_json(self.folder / "status.json", asdict(status))
+
+    def mark_started(self, boot_id: str) -> bool:
+        """Take the one right to start this worker. It is on disk before the command runs."""
+        try:
+            with (self.folder / "started").open("x") as marker:
+                marker.write(boot_id)
+        except FileExistsError:
+            return False
+        for path in (self.folder / "started", self.folder, self.folder.parent):
+            sync_path(path)
+        return True
+
+    def started_in(self) -> str | None:
+        """The boot in which it was started, or None if it never was."""
+        try:
+            return (self.folder / "started").read_text()
+        except FileNotFoundError:
+            return None
+
+    def request_stop(self) -> None:
+        (self.folder / "stop").touch()
+        poke(self.control)
+
+    def stop_requested(self) -> bool:
+        return (self.folder / "stop").exists()
+
+    def supervised(self) -> bool:
+        """A supervisor holds the folder's lock for as long as it lives."""
+        descriptor = try_lock(self.folder)
+        if descriptor is not None:
+            os.close(descriptor)
+        return descriptor is None
+
+    def _read(self, name: str, kind: type[Order | Status]) -> dict[str, Any]:
+        known = {field.name for field in fields(kind)}
+        return {key: value for key, value in read_json(self.folder / name).items() if key in known}
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The stored object, or an empty one if there is no file."""
+    try:
+        stored: dict[str, Any] = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except ValueError as error:
+        raise JournalError(f"{path} is damaged: {error}") from None
+    if stored.pop("version") > VERSION:
+        raise JournalError(f"{path} was written by a newer gpuyard; upgrade the agent")
+    return stored
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    """Whole or not at all, and readable by this account alone."""
+    draft = path.with_suffix(".draft")
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+        json.dump({"version": VERSION, **content}, file)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def try_lock(folder: Path) -> int | None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        return None
+    return descriptor
+
+
+def open_fifo(path: Path) -> int:
+    with suppress(FileExistsError):
+        os.mkfifo(path, 0o600)
+    return os.open(path, os.O_RDWR | os.O_NONBLOCK)
+
+
+def poke(fifo: Path) -> None:
+    """Wake whoever listens. Only a hint: the files hold the truth."""
+    with suppress(OSError):
+        descriptor = os.open(fifo, os.O_WRONLY | os.O_NONBLOCK)
+        try:
+            os.write(descriptor, b".")
+        finally:
+            os.close(descriptor)
+
+
+def current_boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()

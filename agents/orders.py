@@ -1,0 +1,135 @@
+"""Turn the portal's launch into a supervisor's order: account, environment and limits."""
+
+import os
+import re
+import secrets
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from agents.devices.base import Reading
+from agents.journal import Order
+from agents.launch import LaunchError
+from agents.processes import WORKER_VARIABLE
+from agents.protocol import Launch
+
+STANDARD_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# Set here for every job; a submission may not set them.
+RESERVED_VARIABLES = frozenset(
+    {
+        "CUDA_DEVICE_ORDER",
+        "CUDA_VISIBLE_DEVICES",
+        "GPUYARD_ATTEMPT",
+        "GPUYARD_CPUS",
+        "GPUYARD_GPU_UUIDS",
+        "GPUYARD_JOB_ID",
+        "GPUYARD_NODE",
+        "GPUYARD_NODES",
+        WORKER_VARIABLE,
+    }
+)
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How one agent runs jobs."""
+
+    node: str
+    cgroup_parents: Mapping[str, str] = field(default_factory=dict)
+    # Only the local agent of `gpuyard-server up`: even root runs jobs as itself.
+    as_own_account: bool = False
+    env: Mapping[str, str] = field(default_factory=dict)
+
+
+def order_for(key: str, launch: Launch, rules: Rules, reading: Reading) -> Order:
+    hidden = hidden_minors(launch.gpus, reading) if "gpus" in rules.cgroup_parents else None
+    return Order(
+        command=launch.command,
+        script=launch.script,
+        args=list(launch.args),
+        env={
+            **_defaults(launch),
+            **rules.env,
+            **launch.env,
+            "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+            "CUDA_VISIBLE_DEVICES": visible_devices(launch.gpus, reading, hidden is not None),
+            "GPUYARD_ATTEMPT": str(launch.attempt),
+            "GPUYARD_CPUS": str(launch.cpus),
+            "GPUYARD_GPU_UUIDS": ",".join(_in_pci_order(launch.gpus, reading)),
+            "GPUYARD_JOB_ID": str(launch.job_id),
+            "GPUYARD_NODE": rules.node,
+            "GPUYARD_NODES": ",".join(launch.nodes),
+            WORKER_VARIABLE: key,
+        },
+        workdir=launch.workdir,
+        account=_account(launch, rules),
+        cpus=launch.cpus,
+        memory_mib=launch.memory_mib,
+        time_limit_s=launch.time_limit_s,
+        grace_s=launch.grace_s,
+        log_cap_bytes=launch.log_cap_bytes,
+        scratch=f"{tempfile.gettempdir()}/gpuyard-job-{launch.job_id}-{secrets.token_hex(8)}",
+        gpus=list(launch.gpus),
+        hidden_minors=hidden or [],
+        cgroup_parents=dict(rules.cgroup_parents),
+    )
+
+
+def _account(launch: Launch, rules: Rules) -> str:
+    if rules.as_own_account or os.geteuid() != 0:
+        return ""
+    if not launch.account:
+        raise LaunchError("The job's owner has no Unix account, and jobs never run as root.")
+    return launch.account
+
+
+def _defaults(launch: Launch) -> dict[str, str]:
+    """What a submission may override. torchrun reads its options from PET_*."""
+    processes = max(len(launch.gpus), 1)
+    peers = {
+        "MASTER_ADDR": launch.master_address,
+        "MASTER_PORT": str(launch.master_port),
+        "NNODES": str(len(launch.nodes)),
+        "NODE_RANK": str(launch.rank),
+        "NPROC_PER_NODE": str(processes),
+    }
+    return {
+        "PATH": STANDARD_PATH,
+        "LANG": "C.UTF-8",
+        "PYTHONUNBUFFERED": "1",
+        "OMP_NUM_THREADS": str(max(min(launch.cpus, os.cpu_count() or 1) // processes, 1)),
+        **peers,
+        **{f"PET_{name}": value for name, value in peers.items()},
+    }
+
+
+def visible_devices(uuids: tuple[str, ...], reading: Reading, confined: bool) -> str:
+    """Integers wherever they are sure to be right, since some libraries crash on UUIDs."""
+    mine = _in_pci_order(uuids, reading)
+    if any(device.parent_uuid for device in reading.devices if device.uuid in mine):
+        return ",".join(mine)
+    if confined:
+        return ",".join(map(str, range(len(mine))))
+    if not reading.every_card_whole:  # how CUDA would count past the others is unknown
+        return ",".join(mine)
+    cards = _in_pci_order(tuple(device.uuid for device in reading.devices), reading)
+    return ",".join(str(cards.index(uuid)) for uuid in mine)
+
+
+def _in_pci_order(uuids: tuple[str, ...], reading: Reading) -> list[str]:
+    places = {device.uuid: (device.pci_bus_id, device.index) for device in reading.devices}
+    for uuid in uuids:
+        if uuid not in places:
+            raise LaunchError(f"The GPU {uuid} does not answer.")
+    return sorted(uuids, key=places.__getitem__)
+
+
+def hidden_minors(uuids: tuple[str, ...], reading: Reading, dev: Path = Path("/dev")) -> list[int]:
+    """Every card's device file but the job's own, those of unreadable cards included."""
+    mine = {device.minor for device in reading.devices if device.uuid in uuids}
+    if None in mine:
+        raise LaunchError("The driver does not say which device file belongs to the job's GPU.")
+    files = (re.fullmatch(r"nvidia(\d+)", path.name) for path in dev.iterdir())
+    known = {device.minor for device in reading.devices if device.minor is not None}
+    return sorted((known | {int(file[1]) for file in files if file}) - mine)

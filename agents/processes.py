@@ -1,0 +1,48 @@
+"""Find and signal a worker's processes. Standard library alone, for a quick launch."""
+
+import ctypes
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+WORKER_VARIABLE = "GPUYARD_WORKER_KEY"
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def become_subreaper() -> None:
+    """Orphans become our children, so `setsid` and double forks do not escape."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def descendants(ancestor: int) -> set[int]:
+    children: dict[int, list[int]] = {}
+    for pid, stat in _each("stat"):
+        parent = int(stat.rpartition(b")")[2].split()[1])
+        children.setdefault(parent, []).append(pid)
+    found, frontier = set(), [ancestor]
+    while frontier:
+        generation = children.pop(frontier.pop(), [])
+        found.update(generation)
+        frontier += generation
+    return found
+
+
+def marked(key: str) -> set[int]:
+    """The worker's processes by their environment: the last resort once its supervisor is dead."""
+    mark = f"{WORKER_VARIABLE}={key}".encode()
+    return {pid for pid, environ in _each("environ") if mark in environ.split(b"\0")}
+
+
+def signal_all(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
+        with suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
+def _each(name: str) -> Iterator[tuple[int, bytes]]:
+    for folder in Path("/proc").iterdir():
+        if folder.name.isdigit():
+            with suppress(OSError):
+                if content := (folder / name).read_bytes():
+                    yield int(folder.name), content

@@ -1,0 +1,152 @@
+"""The messages between an agent and the portal: JSON over one WebSocket.
+
+Either side ignores fields that it does not know, so adding one needs no new version.
+"""
+
+from typing import Annotated, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from agents.journal import Cause
+
+VERSION = 1
+SOCKET_PATH = "/ws/agent/"
+JOIN_PATH = "/api/v1/agent/join/"
+HEARTBEAT_S = 2.0
+MAX_MESSAGE_BYTES = 8 << 20
+RENDEZVOUS_PORTS = range(20_000, 30_000)
+
+CLOSE_SUPERSEDED = 4409
+CLOSE_BAD_MESSAGE = 4400
+
+Key = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+Word = Annotated[str, Field(max_length=128, pattern=r"^[^\x00]*$")]
+Text = Annotated[str, Field(max_length=2000, pattern=r"^[^\x00]*$")]
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+Offset = Annotated[int, Field(ge=0, lt=2**62)]
+Time = Annotated[float, Field(ge=0, lt=2**34)]
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, allow_inf_nan=False, ser_json_bytes="base64", val_json_bytes="base64"
+    )
+
+
+class Device(Message):
+    """A whole GPU or a MIG instance."""
+
+    uuid: Word
+    type: Word
+    model: Word
+    index: Count  # as nvidia-smi numbers it; for display only
+    memory_mib: Count | None = None
+    pci_bus_id: Word = ""
+    minor: Count | None = None  # of /dev/nvidiaN
+    parent_uuid: Word = ""  # the card that a MIG instance is part of
+    link_group: Word = ""
+
+
+class GpuProcess(Message):
+    pid: Count
+    account: Word = ""
+    memory_mib: Count | None = None
+
+
+class Sample(Message):
+    """None is "unknown", never zero."""
+
+    utilization: float | None = None
+    memory_used_mib: float | None = None
+    temperature_c: float | None = None
+    power_w: float | None = None
+    processes: tuple[GpuProcess, ...] | None = None
+
+
+class Inventory(Message):
+    address: Word
+    hostname: Word
+    account: Word  # the agent's own Unix account
+    is_root: bool
+    cpus: Count
+    memory_mib: Count
+    simulated: bool
+    enforced: tuple[Word, ...]
+    devices: Annotated[tuple[Device, ...], Field(max_length=256)]
+    driver: Word = ""
+    problem: Text = ""
+    ephemeral_ports: tuple[Count, Count] = (32768, 60999)
+    busy_ports: tuple[Count, ...] = ()
+
+
+class WorkerReport(Message):
+    key: Key
+    started_at: Time | None = None
+    ending_at: Time | None = None  # its end is decided, but processes may be left
+    ended_at: Time | None = None  # every process is gone
+    cause: Cause | None = None
+    exit_code: Annotated[int, Field(ge=0, le=255)] | None = None
+    detail: Text = ""
+    log_end: Offset = 0
+
+
+class LogChunk(Message):
+    key: Key
+    offset: Offset
+    data: bytes
+
+
+class Report(Message):
+    """Agent to portal. The next one waits for this one's acknowledgement."""
+
+    version: int = VERSION
+    boot_id: Word
+    sequence: Offset
+    sent_at: Time
+    inventory: Inventory | None = None  # in a session's first report, and when it changes
+    workers: tuple[WorkerReport, ...] = ()
+    samples: dict[Word, Sample] | None = None
+    logs: tuple[LogChunk, ...] = ()
+
+    @model_validator(mode="after")
+    def _known_version(self) -> Self:
+        if self.version != VERSION:
+            raise ValueError(f"the agent speaks protocol {self.version}, the portal {VERSION}")
+        return self
+
+
+class Launch(Message):
+    job_id: int
+    attempt: int
+    command: str
+    script: str
+    args: tuple[str, ...]
+    env: dict[str, str]
+    workdir: str
+    account: str
+    gpus: tuple[str, ...]
+    cpus: int
+    memory_mib: int
+    time_limit_s: int | None
+    grace_s: float
+    log_cap_bytes: int
+    rank: int
+    nodes: tuple[str, ...]
+    master_address: str
+    master_port: int
+
+
+class Assignment(Message):
+    key: Key
+    launch: Launch | None = None  # left out once the portal knows that it started
+    stop: bool = False
+
+
+class Desired(Message):
+    """Portal to agent: everything that the node should be running or stopping."""
+
+    version: int = VERSION
+    acknowledged: int
+    workers: tuple[Assignment, ...] = ()
+    forget: tuple[Key, ...] = ()  # the portal holds their exits and logs
+    log_offsets: dict[Key, int] = Field(default_factory=dict)

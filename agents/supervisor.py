@@ -1,0 +1,196 @@
+"""One small process for each worker. It outlives the agent and records the exit itself."""
+
+import os
+import select
+import signal
+import sys
+import time
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from agents import processes
+from agents.cgroups import Cgroup
+from agents.journal import Cause, Order, Record, Status, current_boot_id, open_fifo, poke
+from agents.launch import LaunchError, launch
+
+FLUSH_S = 0.5  # after a normal exit, for the likes of `> >(tee log)` to finish
+KILL_EVERY_S = 0.05
+TAIL_BYTES = 16_384
+GPU_MEMORY_MESSAGES = (
+    b"CUDA out of memory",
+    b"CUDA error: out of memory",
+    b"CUDA_ERROR_OUT_OF_MEMORY",
+    b"cudaErrorMemoryAllocation",
+    b"CUBLAS_STATUS_ALLOC_FAILED",
+    b"CUDNN_STATUS_ALLOC_FAILED",
+    b"RESOURCE_EXHAUSTED: Out of memory",
+    b"OOM when allocating tensor",
+)
+
+
+def main() -> None:
+    lock, folder = sys.argv[-2:]
+    os.set_inheritable(int(lock), False)  # the lock says that we live, so the job must not hold it
+    record = Record(Path(folder))
+    order = record.order()
+    if order and record.mark_started(current_boot_id()):
+        Supervisor(record, order).run()
+
+
+class Supervisor:
+    def __init__(self, record: Record, order: Order) -> None:
+        self._record, self._order = record, order
+        self._cgroup = Cgroup(record.key, order.cgroup_parents)
+        self._status = Status()
+        self._pid = self._output = -1
+        self._wait_status: int | None = None
+        self._offset, self._tail = 0, b""
+        self._told_to_leave = False
+        self._control = open_fifo(record.control)
+
+    def run(self) -> None:
+        self._listen()
+        if self._start():
+            self._watch()
+            self._end_every_process()
+            self._drain()
+        self._finish()
+
+    def _listen(self) -> None:
+        processes.become_subreaper()
+        signal.set_wakeup_fd(self._control, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGTERM, self._on_term)
+
+    def _on_term(self, *_: object) -> None:
+        self._told_to_leave = True
+
+    def _start(self) -> bool:
+        order = self._order
+        if self._record.stop_requested():
+            self._status = Status(cause="stopped")
+            return False
+        try:
+            self._cgroup.create(order.cpus, order.memory_mib, order.hidden_minors)
+            started_at = time.time()
+            self._pid, self._output = launch(order, self._cgroup)
+        except (LaunchError, OSError) as error:
+            self._status = Status(cause="launch_error", detail=str(error))
+            return False
+        self._save(Status(started_at=started_at))
+        return True
+
+    def _watch(self) -> None:
+        """Until the command exits or must stop."""
+        deadline = time.monotonic() + (self._order.time_limit_s or float("inf"))
+        cause: Cause | None = None
+        while cause is None:
+            self._reap()
+            if self._told_to_leave:
+                cause = "lost"
+            elif self._wait_status is not None:
+                cause = "exit"
+            elif self._record.stop_requested():
+                cause = "stopped"
+            elif time.monotonic() >= deadline:
+                cause = "time_limit"
+            else:
+                self._pump(min(deadline - time.monotonic(), 5))
+        detail = (
+            "The node shut down, or the job's supervisor was told to." if cause == "lost" else ""
+        )
+        self._status = replace(self._status, ending_at=time.time(), cause=cause, detail=detail)
+
+    def _end_every_process(self) -> None:
+        """TERM, a grace period, then KILL until nothing is left. The portal sets the deadline."""
+        if self._gone_within(FLUSH_S if self._status.cause == "exit" else 0):
+            return
+        self._save(replace(self._status, exit_code=self._exit_code()))
+        for number in (signal.SIGTERM, signal.SIGCONT):
+            processes.signal_all(self._pids(), number)
+        wait_s = self._order.grace_s
+        pause_s = KILL_EVERY_S
+        while not self._gone_within(wait_s):
+            self._cgroup.kill()
+            processes.signal_all(self._pids(), signal.SIGKILL)
+            wait_s = pause_s = min(pause_s * 1.2, 5)
+
+    def _pids(self) -> set[int]:
+        return processes.descendants(os.getpid()) | self._cgroup.pids()
+
+    def _gone_within(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while self._reap() or self._cgroup.pids():
+            if time.monotonic() >= deadline:
+                return False
+            self._pump(min(deadline - time.monotonic(), 0.2))
+        return True
+
+    def _reap(self) -> bool:
+        """Collect exited children; whether any are left."""
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if pid == 0:
+                return True
+            if pid == self._pid and self._wait_status is None:
+                self._wait_status = status
+
+    def _pump(self, timeout_s: float) -> bool:
+        """Wait for output, a signal or a poke; whether there was output."""
+        sources = [self._control] + [self._output] * (self._output >= 0)
+        ready = select.select(sources, [], [], max(timeout_s, 0))[0]
+        if self._control in ready:
+            os.read(self._control, 4096)
+        if self._output not in ready:
+            return False
+        data = os.read(self._output, 1 << 20)
+        if not data:
+            os.close(self._output)
+            self._output = -1
+        with suppress(OSError):  # a full disk costs these bytes, not the job
+            self._record.log.append(self._offset, data, self._order.log_cap_bytes)
+        self._offset += len(data)
+        self._tail = (self._tail + data)[-TAIL_BYTES:]
+        return bool(data)
+
+    def _drain(self) -> None:
+        while self._pump(0):
+            pass
+
+    def _exit_code(self) -> int | None:
+        if self._wait_status is None:
+            return None
+        code = os.waitstatus_to_exitcode(self._wait_status)
+        return code if code >= 0 else 128 - code
+
+    def _cause(self) -> Cause | None:
+        if self._status.cause != "exit" or not self._wait_status:
+            return self._status.cause
+        if self._cgroup.ran_out_of_memory():
+            return "host_memory"
+        if any(message in self._tail for message in GPU_MEMORY_MESSAGES):
+            return "gpu_memory"
+        return "signal" if os.WIFSIGNALED(self._wait_status) else "exit"
+
+    def _finish(self) -> None:
+        ended = replace(
+            self._status, ended_at=time.time(), cause=self._cause(), exit_code=self._exit_code()
+        )
+        self._cgroup.remove()
+        with suppress(OSError):
+            self._record.log.sync()
+        while not self._save(ended) and self._record.folder.exists():
+            time.sleep(1)
+
+    def _save(self, status: Status) -> bool:
+        self._status = status
+        try:
+            self._record.write_status(status)
+        except OSError:
+            return False
+        poke(self._record.agent_wake)
+        return True

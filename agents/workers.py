@@ -1,0 +1,176 @@
+"""The agent's side of its workers: start supervisors, adopt them, and report on them."""
+
+import logging
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from agents import processes
+from agents.cgroups import Cgroup
+from agents.devices.base import Reading
+from agents.journal import JournalError, Record, Status, try_lock
+from agents.launch import LaunchError
+from agents.orders import Rules, order_for
+from agents.protocol import Desired, Launch, LogChunk, WorkerReport
+from agents.reconcile import Action, Phase, reconcile
+
+logger = logging.getLogger(__name__)
+
+UPLOAD_BYTES = 1 << 20  # in one report
+NO_RECORD = "unknown"  # in place of a boot id
+# Without site-packages, a supervisor starts in half the time.
+SUPERVISOR = (
+    *(sys.executable, "-I", "-S", "-c"),
+    "import sys; sys.path.append(sys.argv[1]); import agents.supervisor as s; s.main()",
+    str(Path(__file__).parent.parent),
+)
+
+
+class Workers:
+    def __init__(self, folder: Path, rules: Rules, boot_id: str) -> None:
+        folder.mkdir(mode=0o700, exist_ok=True)
+        self._folder, self._rules, self._boot_id = folder, rules, boot_id
+        self._records = {path.name: Record(path) for path in folder.iterdir()}
+        self._children: dict[str, subprocess.Popen[bytes]] = {}
+        self._uploaded: dict[str, int] = {}
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def converge(self, desired: Desired, reading: Reading) -> None:
+        self._uploaded = dict(desired.log_offsets)
+        launches = {worker.key: worker.launch for worker in desired.workers}
+        phases = {key: _phase(record) for key, record in self._records.items()}
+        for key, action in reconcile(desired, phases).items():
+            try:
+                self._act(key, action, launches.get(key), reading)
+            except OSError:
+                logger.exception("Could not %s worker %s; trying again", action.name.lower(), key)
+
+    def reports(self) -> tuple[WorkerReport, ...]:
+        self._children = {key: child for key, child in self._children.items() if self._alive(key)}
+        reports = []
+        for key, record in self._records.items():
+            # In this order: a supervisor that is gone has written all that it ever will.
+            supervised, status = record.supervised(), _status(record)
+            if not supervised and status.ended_at is None and record.started_in() is not None:
+                status = self._clear_up_orphan(record, status)
+            reports.append(WorkerReport(key=key, log_end=record.log.end(), **asdict(status)))
+        return tuple(reports)
+
+    def log_chunks(self) -> tuple[LogChunk, ...]:
+        """The next bytes of each log, in equal parts so that a chatty job delays no other."""
+        behind = {
+            key: offset
+            for key, offset in self._uploaded.items()
+            if key in self._records and self._records[key].log.end() > offset
+        }
+        chunks = []
+        for key, offset in behind.items():
+            start, data = self._records[key].log.read(offset, UPLOAD_BYTES // len(behind))
+            chunks.append(LogChunk(key=key, offset=start, data=data))
+        return tuple(chunks)
+
+    def busy_gpus(self) -> dict[str, str]:
+        """The worker that runs on each GPU."""
+        live = (record for record in self._records.values() if _phase(record) is Phase.LIVE)
+        return {
+            uuid: record.key for record in live if (order := record.order()) for uuid in order.gpus
+        }
+
+    def _act(self, key: str, action: Action, launch: Launch | None, reading: Reading) -> None:
+        record = self._records.get(key) or Record(self._folder / key)
+        record.create()
+        self._records[key] = record
+        if action is Action.START and launch:
+            self._start(record, launch, reading)
+        elif action is Action.STOP:
+            record.request_stop()
+        elif action is Action.SKIP:
+            self._end_unstarted(record, Status(cause="stopped"))
+        elif action is Action.PRESUME_LOST:
+            record.mark_started(NO_RECORD)
+        elif action is Action.FORGET:
+            if order := record.order():
+                shutil.rmtree(order.scratch, ignore_errors=True)
+            del self._records[key]
+            shutil.rmtree(record.folder)
+
+    def _start(self, record: Record, launch: Launch, reading: Reading) -> None:
+        if record.key in self._children:  # it died a moment ago, which `reports` will record
+            return
+        try:
+            record.write_order(order_for(record.key, launch, self._rules, reading))
+        except LaunchError as error:
+            self._end_unstarted(record, Status(cause="launch_error", detail=str(error)))
+            return
+        # The supervisor inherits the lock, so there is no moment at which it looks dead.
+        lock = try_lock(record.folder)
+        if lock is None:
+            return
+        try:
+            self._children[record.key] = subprocess.Popen(
+                [*SUPERVISOR, str(lock), str(record.folder)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                cwd="/",
+                env={
+                    key: os.environ[key] for key in ("HOME", "LD_LIBRARY_PATH") if key in os.environ
+                },
+                pass_fds=[lock],
+                start_new_session=True,
+            )
+        finally:
+            os.close(lock)
+        logger.info(
+            "%s: started job %s, attempt %s", self._rules.node, launch.job_id, launch.attempt
+        )
+
+    def _alive(self, key: str) -> bool:
+        code = self._children[key].poll()
+        if code is not None and key in self._records:
+            detail = f"The job's supervisor exited with code {code} before it could start."
+            self._end_unstarted(self._records[key], Status(cause="launch_error", detail=detail))
+        return code is None
+
+    def _end_unstarted(self, record: Record, status: Status) -> None:
+        if record.mark_started(self._boot_id):
+            record.write_status(replace(status, ended_at=time.time()))
+
+    def _clear_up_orphan(self, record: Record, status: Status) -> Status:
+        """Its supervisor is dead. It has ended once none of its processes is left."""
+        order, boot_id = record.order(), record.started_in()
+        cgroup = Cgroup(record.key, order.cgroup_parents if order else self._rules.cgroup_parents)
+        if status.cause is None:
+            detail = {
+                self._boot_id: "The job's supervisor was killed.",
+                NO_RECORD: "The node's journal has no record of the job.",
+            }.get(boot_id or "", "The node rebooted.")
+            status = replace(status, ending_at=time.time(), cause="lost", detail=detail)
+        if left := cgroup.pids() | processes.marked(record.key):
+            cgroup.kill()
+            processes.signal_all(left, signal.SIGKILL)
+        else:
+            cgroup.remove()
+            status = replace(status, ended_at=time.time())
+        record.write_status(status)
+        return status
+
+
+def _status(record: Record) -> Status:
+    try:
+        return record.status()
+    except JournalError:  # one damaged file must not blind the node; the marker still holds
+        return Status()
+
+
+def _phase(record: Record) -> Phase:
+    if _status(record).ended_at is not None:
+        return Phase.ENDED
+    return Phase.LIVE if record.supervised() or record.started_in() is not None else Phase.UNSTARTED
