@@ -1,0 +1,6 @@
+"""Submit and follow jobs on a gpuyard portal. These names are public; submodules are not."""
+
+from gpuyard.client import Client, Job
+from gpuyard.errors import ApiError, GpuyardError
+
+__all__ = ["ApiError", "Client", "GpuyardError", "Job"]

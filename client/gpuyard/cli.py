@@ -1,0 +1,251 @@
+"""`gpuyard`, the researchers' command."""
+
+import codecs
+import json
+import sys
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from itertools import islice
+from typing import Any, NoReturn
+
+import click
+
+from gpuyard import config, display, units
+from gpuyard.client import ENDED, Client, Job
+from gpuyard.errors import ApiError, GpuyardError, UnreachableError
+from gpuyard.submit_options import submission, submission_options
+
+STATES = ("queued", "starting", "running", "stopping", *ENDED)
+EXIT_TIMED_OUT = 124  # as timeout(1)
+EXIT_INTERRUPTED = 130
+# Flags after the first word belong to the job's own command.
+PASS_THROUGH = {"allow_interspersed_args": False}
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+job_argument = click.argument("job_id", metavar="JOB", type=click.IntRange(min=1))
+
+
+class Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except GpuyardError as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+def main() -> None:
+    """Submit and follow jobs on a gpuyard cluster.
+
+    Sign in with `gpuyard login URL`, or set GPUYARD_URL and GPUYARD_TOKEN.
+    """
+
+
+@main.command()
+@click.argument("url", envvar="GPUYARD_URL")
+@click.option("--token", envvar="GPUYARD_TOKEN", help="Asked for if not given.")
+def login(url: str, token: str | None) -> None:
+    """Remember the portal at URL, and a token from your account page."""
+    token = token or str(
+        click.prompt(f"Token (make one at {url.rstrip('/')}/account/)", hide_input=True)
+    )
+    client = Client(url, token)
+    name = client.me()["username"]
+    config.save(client.url, token.strip())
+    click.echo(f"Signed in as {name}. Saved in {config.path()}.")
+
+
+@main.command(context_settings=PASS_THROUGH)
+@submission_options
+@click.option("--dry-run", is_flag=True, help="Check it, and submit nothing.")
+@json_option
+def submit(dry_run: bool, as_json: bool, **options: Any) -> None:
+    """Submit a command or a script file, and print the job's id."""
+    fields = submission(**options)
+    if dry_run:
+        answer = Client().dry_run(**fields)
+        _show(
+            as_json,
+            answer,
+            lambda: click.echo("\n".join([*answer["warnings"], "It would be accepted."])),
+        )
+    else:
+        _announce(Client().submit(**fields), as_json)
+
+
+@main.command(context_settings=PASS_THROUGH)
+@submission_options
+@click.option(
+    "--json", "as_json", is_flag=True, help="Print the ended job as JSON, and its output on stderr."
+)
+def run(as_json: bool, **options: Any) -> None:
+    """Submit, show the output, and exit with the job's code. Ctrl-C cancels the job."""
+    job = Client().submit(**submission(**options))
+    try:
+        click.echo(f"Job {job.id}: {job.url}", err=True)
+        _tell_while_queued(job)
+        _write(job.logs(follow=True), to_stderr=as_json)
+    except KeyboardInterrupt:
+        click.echo(f"\nCancelled job {job.cancel().id}.", err=True)
+        sys.exit(EXIT_INTERRUPTED)
+    _exit_as(job, as_json)
+
+
+@main.command()
+@click.option("-a", "--all", "everyone", is_flag=True, help="Everyone's, not only yours.")
+@click.option("--state", multiple=True, type=click.Choice(STATES), help="May be repeated.")
+@click.option("--owner")
+@click.option("--team")
+@click.option("-n", "--limit", type=click.IntRange(min=1), default=50, show_default=True)
+@json_option
+def jobs(
+    everyone: bool,
+    state: tuple[str, ...],
+    owner: str | None,
+    team: str | None,
+    limit: int,
+    as_json: bool,
+) -> None:
+    """List your jobs, newest first."""
+    client = Client()
+    if not (everyone or owner or team):
+        owner = client.me()["username"]
+    found = list(islice(client.jobs(state=state, owner=owner, team=team), limit))
+    _show(as_json, [job.data for job in found], lambda: display.jobs(found))
+
+
+@main.command()
+@job_argument
+@json_option
+def status(job_id: int, as_json: bool) -> None:
+    """Show one job."""
+    job = Client().job(job_id)
+    _show(as_json, job.data, lambda: display.status(job))
+
+
+@main.command()
+@job_argument
+@json_option
+def why(job_id: int, as_json: bool) -> None:
+    """Say why a job waits, or how it ended."""
+    job = Client().job(job_id)
+    answer = {name: job.data[name] for name in ("id", "state", "reason", "estimated_start")}
+    _show(as_json, answer, lambda: click.echo(_summary(job)))
+
+
+@main.command()
+@job_argument
+@click.option("-f", "--follow", is_flag=True, help="Go on until the job ends.")
+@click.option("--attempt", type=int, help="From 1.  [the latest]")
+@click.option("--worker", type=int, default=0, help="The node's rank.  [0]")
+@click.option("--json", "as_json", is_flag=True, help='Print lines of {"text": ...}.')
+def logs(job_id: int, as_json: bool, **which: Any) -> None:
+    """Print a job's output."""
+    pieces = Client().job(job_id).logs(**which)
+    if not as_json:
+        return _write(pieces)
+    for text in codecs.iterdecode(pieces, "utf-8", errors="replace"):
+        click.echo(json.dumps({"text": text}))
+    return None
+
+
+@main.command()
+@job_argument
+@click.option("--timeout", type=units.parse_duration, metavar="TIME", help="Then exit with 124.")
+@json_option
+def wait(job_id: int, timeout: int | None, as_json: bool) -> None:
+    """Wait until a job ends, and exit with its code."""
+    try:
+        _exit_as(Client().job(job_id).wait(timeout), as_json)
+    except TimeoutError as error:
+        click.echo(error, err=True)
+        sys.exit(EXIT_TIMED_OUT)
+
+
+@main.command()
+@click.argument("job_ids", metavar="JOB...", nargs=-1, required=True, type=click.IntRange(min=1))
+@json_option
+def cancel(job_ids: tuple[int, ...], as_json: bool) -> None:
+    """Cancel jobs."""
+    client, done = Client(), []
+    for job_id in job_ids:
+        try:
+            done.append(client.job(job_id).cancel())
+        except ApiError as error:
+            click.echo(f"Job {job_id}: {error}", err=True)
+    _show(
+        as_json,
+        [job.data for job in done],
+        lambda: click.echo("".join(f"{_summary(j)}\n" for j in done), nl=False),
+    )
+    sys.exit(len(done) < len(job_ids))
+
+
+@main.command()
+@job_argument
+@json_option
+def rerun(job_id: int, as_json: bool) -> None:
+    """Submit one of your jobs again, and print the new id."""
+    _announce(Client().job(job_id).rerun(), as_json)
+
+
+@main.command()
+@json_option
+def nodes(as_json: bool) -> None:
+    """List the nodes and their GPUs."""
+    found = Client().nodes()
+    _show(as_json, found, lambda: display.nodes(found))
+
+
+@main.command()
+@click.option("--since", metavar="DATE", help="ISO 8601; UTC unless it has an offset.")
+@click.option("--until", metavar="DATE")
+@json_option
+def usage(as_json: bool, **period: str | None) -> None:
+    """Show GPU-hours by team and user."""
+    totals = display.usage_totals(Client().usage(**period))
+    rows = [(row["team"], row["owner"], row["jobs"], f"{row['gpu_hours']:,.2f}") for row in totals]
+    _show(as_json, totals, lambda: display.table(("TEAM", "USER", "JOBS", "GPU-HOURS"), rows))
+
+
+def _show(as_json: bool, data: object, for_people: Callable[[], None]) -> None:
+    if as_json:
+        click.echo(json.dumps(data, indent=2))
+    else:
+        for_people()
+
+
+def _summary(job: Job) -> str:
+    return f"Job {job.id}: {job.state}. {job.reason}"
+
+
+def _announce(job: Job, as_json: bool) -> None:
+    click.echo(f"Submitted job {job.id}: {job.url}", err=True)
+    _show(as_json, job.data, lambda: click.echo(job.id))
+
+
+def _tell_while_queued(job: Job) -> None:
+    told = "submitted"
+    while job.state == "queued" and not job.data["attempts"]:
+        if job.data["reason"]["code"] != told:
+            told = job.data["reason"]["code"]
+            click.echo(f"Waiting. {job.reason}", err=True)
+        time.sleep(0.1 if told == "submitted" else 1)
+        with suppress(UnreachableError):
+            job.refresh()
+
+
+def _write(pieces: Iterable[bytes], to_stderr: bool = False) -> None:
+    for piece in pieces:
+        click.echo(piece, nl=False, err=to_stderr)
+
+
+def _exit_as(job: Job, as_json: bool) -> NoReturn:
+    """Only a job that succeeded gives 0, even if another exited so when told to stop."""
+    if as_json:
+        click.echo(json.dumps(job.data, indent=2))
+    if job.state == "succeeded":
+        sys.exit(0)
+    click.echo(_summary(job), err=True)
+    sys.exit(job.exit_code or 1)

@@ -1,0 +1,112 @@
+"""What the command line prints for people."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from datetime import datetime, timezone
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from gpuyard.client import Job
+from gpuyard.units import format_duration
+
+COLOURS = {
+    "running": "blue",
+    "succeeded": "green",
+    "failed": "red",
+    "queued": "yellow",
+    "silent": "red",
+}
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    grid = Table(*headers, box=None, pad_edge=False, show_header=any(headers))
+    for column in grid.columns:
+        column.overflow = "fold"
+    for row in rows:  # as Text, so that a job's name is never read as markup
+        grid.add_row(*(Text(str(cell), style=COLOURS.get(str(cell), "")) for cell in row))
+    console = Console()
+    Console(width=console.width if console.is_terminal else 1000).print(grid)
+
+
+def jobs(found: Sequence[Job]) -> None:
+    rows = (
+        (job.id, job.name, job.data["owner"], job.state, _gpus(job), _elapsed(job), job.reason)
+        for job in found
+    )
+    table(("ID", "NAME", "OWNER", "STATE", "GPUS", "TIME", "REASON"), rows)
+
+
+def status(job: Job) -> None:
+    data = job.data
+    rows: list[tuple[str, object]] = [
+        ("Job", f"{job.id} {job.name}"),
+        ("Owner", f"{data['owner']} ({data['team']})"),
+        ("State", job.state),
+        ("Reason", job.reason),
+        ("Exit code", job.exit_code),
+        ("Command", data["spec"].get("command")),
+        ("GPUs", _gpus(job)),
+        *((name.title(), _local(data[f"{name}_at"])) for name in ("submitted", "started", "ended")),
+        ("Time", _elapsed(job) or None),
+    ]
+    for attempt in data["attempts"]:
+        where = ", ".join(slot["node"] for slot in attempt["placement"])
+        rows.append(
+            (f"Attempt {attempt['number']}", f"{attempt['outcome'] or 'under way'} on {where}")
+        )
+    table(("", ""), [row for row in [*rows, ("Page", job.url)] if row[1] is not None])
+
+
+def nodes(found: Sequence[dict[str, Any]]) -> None:
+    rows = []
+    for node in found:
+        gpus = node["gpus"]
+        types = ", ".join(f"{n} {name}" for name, n in Counter(gpu["type"] for gpu in gpus).items())
+        holders = sorted({job for gpu in gpus for job in gpu["jobs"]})
+        free = sum(gpu["state"] == "free" for gpu in gpus)
+        label = types + (" (simulated)" if node["simulated"] else "")
+        rows.append(
+            (node["name"], node["state"], node["rack"], label, free, " ".join(map(str, holders)))
+        )
+    table(("NAME", "STATE", "RACK", "GPUS", "FREE", "JOBS"), rows)
+
+
+def usage_totals(rows: Iterable[dict[str, str]]) -> list[dict[str, Any]]:
+    hours: dict[tuple[str, str], float] = defaultdict(float)
+    job_ids = defaultdict(set)
+    for row in rows:
+        hours[row["team"], row["owner"]] += float(row["gpu_hours"])
+        job_ids[row["team"], row["owner"]].add(row["job"])
+    return [
+        {
+            "team": team,
+            "owner": owner,
+            "jobs": len(job_ids[team, owner]),
+            "gpu_hours": round(total, 6),
+        }
+        for (team, owner), total in sorted(hours.items())
+    ]
+
+
+def _gpus(job: Job) -> str:
+    counts = job.data["spec"]["gpus"]
+    return "/".join(map(str, counts)) if isinstance(counts, list) else str(counts)
+
+
+def _time(text: str) -> datetime:
+    return datetime.fromisoformat(text.replace("Z", "+00:00"))
+
+
+def _local(text: str | None) -> str | None:
+    return f"{_time(text).astimezone():%Y-%m-%d %H:%M:%S %Z}" if text else None
+
+
+def _elapsed(job: Job) -> str:
+    started, ended = job.data["started_at"], job.data["ended_at"]
+    if not started:
+        return ""
+    until = _time(ended) if ended else datetime.now(timezone.utc)
+    return format_duration((until - _time(started)).total_seconds(), parts=2)

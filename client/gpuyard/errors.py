@@ -1,0 +1,31 @@
+from typing import Any
+
+
+class GpuyardError(Exception):
+    """The portal could not be reached, or the client is not set up."""
+
+
+class UnreachableError(GpuyardError):
+    """It may pass, as when the portal restarts."""
+
+
+class ApiError(GpuyardError):
+    """The portal refused. `errors` holds its messages by field."""
+
+    def __init__(self, status: int, errors: dict[str, Any]) -> None:
+        super().__init__(status, errors)
+        self.status, self.errors = status, errors
+
+    def __str__(self) -> str:
+        return "\n".join(
+            _text(messages)
+            if field in ("detail", "non_field_errors")
+            else f"{field}: {_text(messages)}"
+            for field, messages in self.errors.items()
+        )
+
+
+def _text(messages: Any) -> str:
+    if isinstance(messages, dict):
+        return " ".join(f"{key}: {_text(inner)}" for key, inner in messages.items())
+    return " ".join(map(_text, messages)) if isinstance(messages, list) else str(messages)

@@ -1,0 +1,53 @@
+"""Durations, sizes and counts as people type them. What is ambiguous is refused, not guessed."""
+
+import math
+import re
+
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_PART = re.compile(
+    r"(\d{1,12}(?:\.\d+)?)\s*(d(?:ays?)?|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)\s*"
+)
+_CLOCK = re.compile(r"(?:(\d{1,6})-)?(\d{1,6}):(\d\d):(\d\d)")
+_MEMORY = re.compile(r"(\d{1,12}(?:\.\d+)?)\s*([mgt])(?:i?b)?")
+
+
+def parse_duration(text: str) -> int:
+    """Seconds, from the likes of 90m, 1d 12h or 2-12:00:00."""
+    cleaned = text.strip().lower()
+    if clock := _CLOCK.fullmatch(cleaned):
+        return sum(
+            int(part or 0) * unit
+            for part, unit in zip(clock.groups(), _SECONDS.values(), strict=True)
+        )
+    if not cleaned or len(cleaned) > 80 or _PART.sub("", cleaned):
+        raise ValueError("Write a duration with units, such as 90m, 12h or 2d, or as HH:MM:SS.")
+    return math.ceil(
+        sum(float(number) * _SECONDS[unit[0]] for number, unit in _PART.findall(cleaned))
+    )
+
+
+def format_duration(seconds: float, parts: int = 4) -> str:
+    """With at most `parts` neighbouring units, rounded down."""
+    left = max(int(seconds), 0)
+    found: list[tuple[int, str]] = []
+    for unit, size in _SECONDS.items():
+        number, left = divmod(left, size)
+        if number or found:
+            found.append((number, unit))
+    return " ".join(f"{number}{unit}" for number, unit in found[:parts] if number) or "0s"
+
+
+def parse_memory(text: str) -> int:
+    """MiB. As in Slurm, G means GiB."""
+    match = _MEMORY.fullmatch(text.strip().lower())
+    if match is None:
+        raise ValueError("Write a size with its unit, such as 512M, 32G or 1T.")
+    return math.ceil(float(match[1]) * (1 << 10 * "mgt".index(match[2])))
+
+
+def parse_counts(text: str) -> int | list[int]:
+    """One count, or several acceptable ones."""
+    parts = re.split(r"\s*[,;/]\s*|\s+", text.strip())
+    if not all(re.fullmatch(r"[0-9]{1,9}", part) for part in parts):
+        raise ValueError("Write a whole number, or several such as 4, 8.")
+    return int(parts[0]) if len(parts) == 1 else [int(part) for part in parts]
