@@ -1,0 +1,1 @@
+"""Measurements. Each is a command; docs/performance.md has the figures."""

@@ -1,0 +1,1 @@
+"""Users, teams, caps and tokens."""

@@ -1,0 +1,108 @@
+from functools import cached_property
+from typing import ClassVar
+
+from django.contrib.auth.models import AbstractUser
+from django.core.exceptions import ValidationError
+from django.core.validators import MaxValueValidator, MinValueValidator, RegexValidator
+from django.db import models
+
+MAX_GPUS = 1_000_000
+
+validate_name = RegexValidator(
+    r"^[A-Za-z0-9][A-Za-z0-9._-]*\Z",
+    "Use letters, digits, '.', '_' and '-', and begin with a letter or digit.",
+)
+
+
+def validate_unix_account(name: str) -> None:
+    RegexValidator(r"^[\w][\w.@\\$-]*\Z", "This is not the name of a Unix account.")(name)
+    if name == "root":
+        raise ValidationError("Jobs never run as root.")
+
+
+def validate_number(value: float) -> None:
+    if value != value:  # NaN passes every comparison with a bound
+        raise ValidationError("Enter a number.")
+
+
+class Team(models.Model):
+    name = models.CharField(max_length=64, unique=True, validators=[validate_name])
+    weight = models.FloatField(
+        default=1.0,
+        validators=[validate_number, MinValueValidator(0.001), MaxValueValidator(1_000_000)],
+        help_text="When teams compete, GPUs go to them in proportion to their weights.",
+    )
+    guaranteed_gpus = models.PositiveIntegerField(
+        "guaranteed GPUs",
+        default=0,
+        validators=[MaxValueValidator(MAX_GPUS)],
+        help_text="While it holds fewer, the team is served first. No job is stopped for it.",
+    )
+    max_gpus = models.PositiveIntegerField(
+        "GPU cap",
+        null=True,
+        blank=True,
+        validators=[MaxValueValidator(MAX_GPUS)],
+        help_text="The most that its jobs hold at once. Empty for no cap.",
+    )
+
+    class Meta:
+        ordering = ("name",)
+        constraints: ClassVar = [
+            models.CheckConstraint(condition=models.Q(weight__gt=0), name="team_weight_positive")
+        ]
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class User(AbstractUser):
+    is_admin = models.BooleanField(
+        "admin", default=False, help_text="Manages people and nodes, and sees every job."
+    )
+    teams = models.ManyToManyField(Team, through="Membership", related_name="members")
+    max_gpus = models.PositiveIntegerField(
+        "GPU cap",
+        null=True,
+        blank=True,
+        validators=[MaxValueValidator(MAX_GPUS)],
+        help_text="The most that their jobs hold at once, over all teams. Empty for no cap.",
+    )
+    unix_account = models.CharField(
+        "Unix account",
+        max_length=64,
+        blank=True,
+        validators=[validate_unix_account],
+        help_text="The account on the nodes under which their jobs run.",
+    )
+
+    class Meta:
+        ordering = ("username",)
+
+    @cached_property
+    def own_teams(self) -> list[Team]:
+        """In the order joined. The first is the default for their jobs."""
+        return [m.team for m in self.memberships.select_related("team").order_by("id")]
+
+
+class Membership(models.Model):
+    user = models.ForeignKey(User, models.CASCADE, related_name="memberships")
+    team = models.ForeignKey(Team, models.CASCADE, related_name="memberships")
+
+    class Meta:
+        constraints: ClassVar = [
+            models.UniqueConstraint(fields=["user", "team"], name="one_membership")
+        ]
+
+
+class Token(models.Model):
+    """An API token. Only its hash is kept."""
+
+    user = models.ForeignKey(User, models.CASCADE, related_name="tokens")
+    name = models.CharField(max_length=100)
+    digest = models.CharField(max_length=64, unique=True)
+    created_at = models.DateTimeField(auto_now_add=True)
+    last_used_at = models.DateTimeField(null=True)
+
+    class Meta:
+        ordering = ("-id",)

@@ -1,0 +1,1 @@
+"""REST, and the socket that agents dial."""

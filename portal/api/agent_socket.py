@@ -1,0 +1,101 @@
+"""The socket that a node's agent dials."""
+
+import asyncio
+import logging
+
+from django.db import Error as DatabaseError
+from pydantic import ValidationError
+
+from agents import protocol
+from agents.protocol import Report
+from portal import bus
+from portal.accounts import tokens
+from portal.control import sync
+from portal.inventory import services as inventory
+from portal.sockets import CLOSE_ERROR, Socket, in_thread
+
+logger = logging.getLogger(__name__)
+
+HEARTBEAT_BATCH_S = 1.0
+
+
+class Heartbeats:
+    """One write a second for all of this process's agents, instead of one for each report."""
+
+    def __init__(self) -> None:
+        self._heard: set[int] = set()
+        self._writer: asyncio.Task[None] | None = None
+
+    def note(self, node_id: int) -> None:
+        self._heard.add(node_id)
+        if self._writer is None or self._writer.done():
+            self._writer = asyncio.create_task(self._write())
+
+    async def _write(self) -> None:
+        await asyncio.sleep(HEARTBEAT_BATCH_S)
+        heard, self._heard = self._heard, set()
+        try:
+            await in_thread(sync.note_heartbeats, heard)
+        except DatabaseError as error:
+            logger.warning("Could not store heartbeats: %s", error)
+
+
+heartbeats = Heartbeats()
+
+
+class AgentSocket(Socket):
+    def __init__(self) -> None:
+        super().__init__()
+        self._session: sync.Session | None = None
+        # Answers must leave in the order made, or a stale launch could follow its own "forget".
+        self._turn = asyncio.Lock()
+
+    async def connect(self) -> None:
+        secret = tokens.bearer(self.header("authorization"))
+        node = await in_thread(inventory.node_for, secret) if secret else None
+        if node is None:
+            return await self.close()
+        self._session = await in_thread(sync.Session, node)
+        await self.accept()
+        return self.keep_running(self._push(self._session.node_id))
+
+    async def receive(self, text_data: str | None = None, bytes_data: bytes | None = None) -> None:
+        try:
+            report = Report.model_validate_json(text_data or bytes_data or "")
+        except ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            why = f"{'.'.join(map(str, first['loc']))} {first['msg']}".strip()
+            return await self.close(
+                protocol.CLOSE_BAD_MESSAGE, why.encode("ascii", "replace")[:120].decode()
+            )
+        return await self._answer(report)
+
+    async def disconnect(self, code: int) -> None:
+        await super().disconnect(code)
+        if self._session:
+            await in_thread(self._session.close)
+
+    async def _push(self, node_id: int) -> None:
+        with bus.subscribe(bus.node_topic(node_id)) as hints:
+            while True:
+                await hints.get()
+                await self._answer(None)
+
+    async def _answer(self, report: Report | None) -> None:
+        session = self._session
+        assert session
+        async with self._turn:
+            try:
+                desired = await (
+                    in_thread(session.receive, report) if report else in_thread(session.refresh)
+                )
+            except sync.SupersededError:
+                return await self.close(
+                    protocol.CLOSE_SUPERSEDED, "the node was retired or has a newer session"
+                )
+            except DatabaseError as error:
+                logger.warning("Could not serve an agent: %s", error)
+                return await self.close(CLOSE_ERROR, "the portal's database does not answer")
+            if report:
+                heartbeats.note(session.node_id)
+            return await self.send(desired.model_dump_json()) if desired else None

@@ -1,0 +1,86 @@
+import csv
+from typing import Any
+
+from django.db.models import Q
+from django.http import HttpResponse
+from django.utils import timezone
+from drf_spectacular.utils import extend_schema
+from rest_framework import serializers
+from rest_framework.request import Request
+from rest_framework.response import Response
+from rest_framework.views import APIView
+
+from portal.api.conventions import caller
+from portal.control import overview
+from portal.jobs.models import Attempt
+from portal.telemetry import usage
+from portal.validation import StrictSerializer, parameters
+
+
+class GpuTypeSerializer(serializers.Serializer[overview.TypeView]):
+    type = serializers.CharField()
+    memory_mib = serializers.IntegerField(allow_null=True)
+    total = serializers.IntegerField()
+    free = serializers.IntegerField()
+    held = serializers.IntegerField()
+    largest_on_one_node = serializers.IntegerField(
+        help_text="The largest job that could start now."
+    )
+    largest_spread = serializers.IntegerField(help_text="The same for a distributed job.")
+
+
+class ClusterSerializer(serializers.Serializer[overview.Overview]):
+    at = serializers.DateTimeField()
+    gpu_types = GpuTypeSerializer(source="types", many=True)
+    queued_jobs = serializers.IntegerField()
+    running_jobs = serializers.IntegerField()
+    stranded_gpus = serializers.DictField(
+        source="stranded",
+        child=serializers.IntegerField(),
+        help_text="Free GPUs that no waiting job can use, by cause.",
+    )
+
+
+class ClusterView(APIView):
+    @extend_schema(responses=ClusterSerializer)
+    def get(self, request: Request) -> Response:
+        """What is free, and what is stranded. At most two seconds old."""
+        return Response(ClusterSerializer(overview.current()).data)
+
+
+class UsageParameters(StrictSerializer):
+    since = serializers.DateTimeField(
+        default=None, help_text="Attempts placed at or after this time."
+    )
+    until = serializers.DateTimeField(default=None, help_text="Attempts placed before this time.")
+    owner = serializers.CharField(default=None)
+    team = serializers.CharField(default=None)
+
+
+class UsageView(APIView):
+    @extend_schema(parameters=[UsageParameters], responses={(200, "text/csv"): str})
+    def get(self, request: Request) -> HttpResponse:
+        """One row an attempt. Only admins see other teams' rows."""
+        user, wanted = caller(request), parameters(UsageParameters, request)
+        lookups = {"since": "placed_at__gte", "until": "placed_at__lt"}
+        lookups |= {"owner": "job__owner__username", "team": "job__team__name"}
+        attempts = Attempt.objects.filter(
+            **{lookups[name]: value for name, value in wanted.items() if value}
+        )
+        if not user.is_admin:
+            attempts = attempts.filter(Q(job__team__in=user.own_teams) | Q(job__owner=user))
+        response = HttpResponse(content_type="text/csv; charset=utf-8")
+        response["Content-Disposition"] = 'attachment; filename="usage.csv"'
+        writer = csv.writer(response)
+        writer.writerow(usage.COLUMNS)
+        writer.writerows(map(_as_text, row) for row in usage.rows(attempts, timezone.now()))
+        return response
+
+
+def _as_text(cell: Any) -> Any:
+    """A spreadsheet would run a cell that begins like a formula."""
+    return (
+        f"'{cell}"
+        if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+        else cell
+    )

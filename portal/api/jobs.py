@@ -1,0 +1,177 @@
+from typing import Any
+
+from django.db.models import QuerySet
+from django.http import StreamingHttpResponse
+from drf_spectacular.types import OpenApiTypes
+from drf_spectacular.utils import OpenApiParameter, extend_schema, extend_schema_field
+from rest_framework import mixins, serializers, viewsets
+from rest_framework.decorators import action
+from rest_framework.exceptions import NotFound, PermissionDenied
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from portal.api.conventions import caller
+from portal.jobs import access, queries, services, submission
+from portal.jobs.models import Attempt, Job, Worker
+from portal.telemetry import logs
+from portal.validation import StrictSerializer, parameters
+
+IDEMPOTENCY_KEY = OpenApiParameter(
+    "Idempotency-Key", location="header", description="Repeating it returns the same job."
+)
+
+
+class PlacementSerializer(serializers.Serializer[Worker]):
+    node = serializers.CharField(source="node.name")
+    gpus = serializers.SerializerMethodField(help_text="UUIDs.")
+    cpus = serializers.IntegerField()
+    memory_mib = serializers.IntegerField()
+
+    def get_gpus(self, worker: Worker) -> list[str]:
+        return [claim.gpu.uuid for claim in worker.claims.all()]
+
+
+class AttemptSerializer(serializers.ModelSerializer[Attempt]):
+    placement = PlacementSerializer(source="workers", many=True)
+
+    class Meta:
+        model = Attempt
+        fields = ("number", "outcome", "exit_code", "started_at", "ended_at", "placement")
+
+
+class ReasonSerializer(serializers.Serializer[Any]):
+    code = serializers.CharField()
+    text = serializers.CharField()
+
+
+class JobSerializer(serializers.ModelSerializer[Job]):
+    name = serializers.CharField()
+    owner = serializers.CharField(source="owner.username")
+    team = serializers.CharField(source="team.name")
+    reason = serializers.SerializerMethodField()
+    spec = serializers.SerializerMethodField()
+    estimated_start = serializers.DateTimeField(default=None, allow_null=True)
+    attempts = AttemptSerializer(many=True)
+
+    class Meta:
+        model = Job
+        fields = (
+            *("id", "name", "owner", "team", "state", "reason", "exit_code", "spec"),
+            *("submitted_at", "started_at", "ended_at", "estimated_start", "attempts"),
+        )
+
+    @extend_schema_field(ReasonSerializer)
+    def get_reason(self, job: Job) -> dict[str, str]:
+        detail = job.reason_detail if self._inside(job) else ""
+        return {"code": job.reason_code, "text": f"{job.reason_text} {detail}".strip()}
+
+    @extend_schema_field(submission.SubmissionSerializer)
+    def get_spec(self, job: Job) -> dict[str, Any]:
+        return job.spec(private=self._inside(job))
+
+    def _inside(self, job: Job) -> bool:
+        return access.may_look_inside(caller(self.context["request"]), job)
+
+
+class DryRunSerializer(serializers.Serializer[Any]):
+    spec = submission.SubmissionSerializer()
+    warnings = serializers.ListField(child=serializers.CharField())
+    estimated_start = serializers.DateTimeField(allow_null=True)
+
+
+class SharingSerializer(StrictSerializer):
+    share_with_team = serializers.BooleanField()
+
+
+class SubmitParameters(StrictSerializer):
+    dry_run = serializers.BooleanField(default=False, help_text="Check it, and store nothing.")
+
+
+class LogParameters(StrictSerializer):
+    attempt = serializers.IntegerField(
+        min_value=1, default=None, help_text="From 1. Default: the latest."
+    )
+    worker = serializers.IntegerField(min_value=0, default=0, help_text="The node's rank, from 0.")
+    offset = serializers.IntegerField(min_value=0, max_value=2**62, default=0)
+
+
+class JobViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, viewsets.GenericViewSet[Job]):
+    serializer_class = JobSerializer
+    filterset_class = queries.JobFilter
+    lookup_value_regex = r"[0-9]{1,18}"
+
+    def get_queryset(self) -> QuerySet[Job]:
+        return queries.with_placements()
+
+    @extend_schema(
+        request=submission.SubmissionSerializer,
+        parameters=[SubmitParameters, IDEMPOTENCY_KEY],
+        responses={201: JobSerializer, 200: DryRunSerializer},
+    )
+    def create(self, request: Request) -> Response:
+        """Submit a job."""
+        if parameters(SubmitParameters, request)["dry_run"]:
+            checked = submission.check(caller(request), request.data)
+            spec = checked.job.spec(private=True)
+            return Response({"spec": spec, "warnings": checked.warnings, "estimated_start": None})
+        job = services.submit(
+            caller(request), request.data, request.headers.get("Idempotency-Key", "")
+        )
+        return Response(self.get_serializer(job).data, status=201)
+
+    @extend_schema(request=SharingSerializer)
+    def partial_update(self, request: Request, pk: str) -> Response:
+        """Share the job with its team, or stop sharing it."""
+        job = self._own_job(request)
+        change = SharingSerializer(data=request.data)
+        change.is_valid(raise_exception=True)
+        services.share(job, change.validated_data["share_with_team"])
+        return self.retrieve(request)
+
+    @extend_schema(request=None)
+    @action(detail=True, methods=["post"])
+    def cancel(self, request: Request, pk: str) -> Response:
+        """For the owner or an admin. It may be repeated."""
+        job = self.get_object()
+        if not access.may_cancel(caller(request), job):
+            raise PermissionDenied(access.NOT_YOURS)
+        services.cancel(job, by=caller(request))
+        return self.retrieve(request)
+
+    @extend_schema(request=None, parameters=[IDEMPOTENCY_KEY], responses={201: JobSerializer})
+    @action(detail=True, methods=["post"])
+    def rerun(self, request: Request, pk: str) -> Response:
+        """Submit the same again, as a new job."""
+        job = services.run_again(self._own_job(request), request.headers.get("Idempotency-Key", ""))
+        return Response(self.get_serializer(job).data, status=201)
+
+    @extend_schema(
+        parameters=[LogParameters],
+        responses={(200, "application/octet-stream"): OpenApiTypes.BINARY},
+    )
+    @action(detail=True)
+    def log(self, request: Request, pk: str) -> StreamingHttpResponse:
+        """The output's raw bytes. The header X-Next-Offset says where to go on."""
+        job = self.get_object()
+        if not access.may_look_inside(caller(request), job):
+            raise PermissionDenied(access.PRIVATE)
+        wanted = parameters(LogParameters, request)
+        worker = queries.find_worker(job, wanted["attempt"], wanted["worker"])
+        if worker is None and (wanted["attempt"] or job.attempts.exists()):
+            raise NotFound("The job has no such attempt or worker.")
+        log = logs.log_of(worker.key) if worker else None
+        end = max(log.end() if log else 0, wanted["offset"])
+        return StreamingHttpResponse(
+            logs.stream(log, wanted["offset"], end) if log else (),
+            content_type="application/octet-stream",
+            headers={
+                "X-Next-Offset": end,
+                "Content-Disposition": f'attachment; filename="job-{job.pk}.log"',
+            },
+        )
+
+    def _own_job(self, request: Request) -> Job:
+        job = self.get_object()
+        if not access.owns(caller(request), job):
+            raise PermissionDenied(access.OWNER_ONLY)
+        return job

@@ -1,0 +1,154 @@
+from functools import cached_property
+from typing import Any
+
+from django.http import HttpResponse
+from django.shortcuts import get_object_or_404
+from drf_spectacular.utils import extend_schema, extend_schema_field
+from rest_framework import mixins, permissions, serializers, viewsets
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+from rest_framework.views import APIView
+
+from agents.protocol import Sample
+from portal.accounts.models import validate_name
+from portal.api.authentication import JoinAuthentication
+from portal.api.conventions import AdminsWrite, caller
+from portal.control import overview
+from portal.inventory import installer, queries, services
+from portal.inventory.models import JoinToken, Node
+from portal.telemetry import live
+from portal.validation import StrictSerializer
+
+
+def _reading(name: str) -> serializers.FloatField:
+    return serializers.FloatField(source=f"sample.{name}", allow_null=True)
+
+
+class GpuSerializer(serializers.Serializer[overview.GpuView]):
+    uuid = serializers.CharField()
+    index = serializers.IntegerField()
+    type = serializers.CharField()
+    model = serializers.CharField()
+    memory_mib = serializers.IntegerField(allow_null=True)
+    is_mig = serializers.BooleanField()
+    link_group = serializers.CharField(help_text="Shared by the GPUs of a node that NVLink joins.")
+    state = serializers.CharField(help_text="free, held, missing, quarantined or unreachable.")
+    jobs = serializers.SerializerMethodField()
+    utilization = _reading("utilization")
+    memory_used_mib = _reading("memory_used_mib")
+    temperature_c = _reading("temperature_c")
+    power_w = _reading("power_w")
+
+    def get_jobs(self, gpu: overview.GpuView) -> list[int]:
+        return [gpu.holder.job] if gpu.holder else []
+
+
+class NodeSerializer(StrictSerializer, serializers.ModelSerializer[Node]):
+    state = serializers.CharField(read_only=True, help_text="online, silent or retired.")
+    enforced = serializers.ListField(child=serializers.CharField(), read_only=True)
+    gpus = serializers.SerializerMethodField()
+
+    class Meta:
+        model = Node
+        read_only_fields = ("name", "simulated", "cpus", "memory_mib", "problem", "last_seen_at")
+        fields = (*read_only_fields, "state", "rack", "trusted", "enforced", "gpus")
+
+    @cached_property
+    def _holders(self) -> dict[int, overview.Holder]:
+        return overview.holders_by_gpu()
+
+    @extend_schema_field(GpuSerializer(many=True))
+    def get_gpus(self, node: Node) -> Any:
+        samples: dict[str, Sample] = live.latest([node.pk])
+        gpus = (gpu for gpu in node.gpus.all() if not gpu.removed)
+        views = [
+            overview.gpu_view(node, g, self._holders.get(g.pk), samples.get(g.uuid)) for g in gpus
+        ]
+        return [GpuSerializer(view).data for view in views]
+
+    def update(self, instance: Node, validated_data: dict[str, Any]) -> Node:
+        services.set_options(instance, **validated_data)
+        return instance
+
+
+class NodeViewSet(mixins.UpdateModelMixin, viewsets.ReadOnlyModelViewSet[Node]):
+    """The list leaves out retired nodes."""
+
+    serializer_class = NodeSerializer
+    permission_classes = (AdminsWrite,)
+    lookup_field = "name"
+    lookup_value_regex = "[^/]+"
+
+    def get_queryset(self) -> Any:
+        return (
+            queries.with_gpus().filter(retired_at=None)
+            if self.action == "list"
+            else queries.with_gpus()
+        )
+
+    @extend_schema(request=None)
+    @action(detail=True, methods=["post"])
+    def retire(self, request: Request, name: str) -> Response:
+        """Revoke the node's token, and treat its jobs as lost."""
+        services.retire(self.get_object())
+        return self.retrieve(request)
+
+    @extend_schema(request=None)
+    @action(detail=True, methods=["post"], url_path="gpus/(?P<uuid>.+)/clear-fault")
+    def clear_fault(self, request: Request, name: str, uuid: str) -> Response:
+        """Lift a GPU's quarantine, or stop expecting a missing one back."""
+        services.clear_fault(get_object_or_404(self.get_object().gpus, uuid=uuid))
+        return self.retrieve(request)
+
+
+class JoinTokenSerializer(StrictSerializer, serializers.ModelSerializer[JoinToken]):
+    token = serializers.CharField(read_only=True)
+
+    class Meta:
+        model = JoinToken
+        fields = ("rack", "trusted", "expires_at", "token")
+        read_only_fields = ("expires_at",)
+
+
+class JoinTokenView(APIView):
+    permission_classes = (AdminsWrite,)
+
+    @extend_schema(request=JoinTokenSerializer, responses={201: JoinTokenSerializer})
+    def post(self, request: Request) -> Response:
+        """A token with which one node can join."""
+        wish = JoinTokenSerializer(data=request.data)
+        wish.is_valid(raise_exception=True)
+        invitation, secret = services.invite(caller(request), **wish.validated_data)
+        return Response({**JoinTokenSerializer(invitation).data, "token": secret}, status=201)
+
+
+class HoldsJoinToken(permissions.BasePermission):
+    def has_permission(self, request: Request, view: APIView) -> bool:
+        return isinstance(request.auth, JoinToken)
+
+
+class JoiningView(APIView):
+    """Part of the agents' protocol, not of the public API."""
+
+    authentication_classes = (JoinAuthentication,)
+    permission_classes = (HoldsJoinToken,)
+    schema = None
+
+
+class JoinSerializer(StrictSerializer):
+    name = serializers.CharField(max_length=64, validators=[validate_name])
+
+
+class JoinView(JoiningView):
+    def post(self, request: Request) -> Response:
+        wish = JoinSerializer(data=request.data)
+        wish.is_valid(raise_exception=True)
+        name, invitation = wish.validated_data["name"], request.auth
+        assert isinstance(invitation, JoinToken)
+        return Response({"name": name, "token": services.join(invitation, name)}, status=201)
+
+
+class InstallerView(JoiningView):
+    def get(self, request: Request) -> HttpResponse:
+        return HttpResponse(installer.script(), content_type="text/plain; charset=utf-8")

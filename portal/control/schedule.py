@@ -1,0 +1,150 @@
+"""The second half of a tick: snapshot, decide, recheck, apply."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import replace
+from datetime import datetime, timedelta
+from itertools import islice
+
+from django.db import transaction
+
+from portal.accounts.models import Team, User
+from portal.control import rendezvous, snapshot
+from portal.inventory import queries as inventory
+from portal.inventory.models import Node
+from portal.jobs.models import Attempt, GpuClaim, Job, State, Worker
+from portal.jobs.transitions import move
+from portal.telemetry.usage import decayed_usage
+from scheduler import invariants, words
+from scheduler.cycle import decide
+from scheduler.model import Placement, Plan, Policy, Reason, Snapshot
+
+logger = logging.getLogger(__name__)
+
+PARK_FOR = timedelta(minutes=5)
+PARKED = Reason(
+    "parked",
+    "The scheduler failed on this job and tries it again in 5 minutes. The server's log says why.",
+)
+BATCH = 500
+
+
+def schedule(now: datetime) -> set[int]:
+    """Returns the nodes that have something new to do."""
+    if not snapshot.due_jobs(now).exists():
+        return set()
+    policy = snapshot.policy()
+    # Deciding happens outside the transaction, so a slow round holds up no submission.
+    # Only this tick can take resources meanwhile; caps and cancels are checked again under locks.
+    nodes = inventory.current_nodes()
+    state, unreadable = snapshot.load(nodes, now, decayed_usage(now, policy))
+    plan, throwing = _decide_despite_bad_jobs(state, policy)
+    with transaction.atomic():
+        touched = _apply(plan, _with_locked_caps(state, plan), nodes, now)
+        _park([*unreadable, *throwing], now)
+        _write_reasons(plan, now)
+    return touched
+
+
+def _decide_despite_bad_jobs(state: Snapshot, policy: Policy) -> tuple[Plan, list[int]]:
+    try:
+        return decide(state, policy), []
+    except Exception:
+        logger.exception("The scheduler failed; looking for the jobs that cause it")
+    throwing = _throwing(state, policy)
+    queue = tuple(job for job in state.queue if job.id not in throwing)
+    return decide(replace(state, queue=queue), policy), throwing
+
+
+def _throwing(state: Snapshot, policy: Policy) -> list[int]:
+    """By halving the queue."""
+    try:
+        decide(state, policy)
+    except Exception:
+        if len(state.queue) <= 1:
+            return [job.id for job in state.queue]
+        halves = state.queue[::2], state.queue[1::2]
+        return [job for half in halves for job in _throwing(replace(state, queue=half), policy)]
+    return []
+
+
+def _with_locked_caps(state: Snapshot, plan: Plan) -> Snapshot:
+    """An admin who lowers a cap now either comes before these starts, or waits for them."""
+    users = User.objects.filter(username__in={start.user for start in plan.starts})
+    teams = Team.objects.filter(name__in={start.team for start in plan.starts})
+    user_caps = {
+        u.username: u.max_gpus
+        for u in users.select_for_update(no_key=True)
+        if u.max_gpus is not None
+    }
+    capped = {
+        t.name: replace(state.team(t.name), max_gpus=t.max_gpus)
+        for t in teams.select_for_update(no_key=True)
+    }
+    return replace(state, teams={**state.teams, **capped}, user_caps=user_caps)
+
+
+def _apply(plan: Plan, state: Snapshot, nodes: list[Node], now: datetime) -> set[int]:
+    by_name = {node.name: node for node in nodes}
+    refused = invariants.violations(state, plan)
+    touched: set[int] = set()
+    for start in plan.starts:
+        if start.job in refused:
+            logger.warning("Job %s does not start after all: %s", start.job, refused[start.job])
+            continue
+        hosts = [by_name[slot.node] for slot in start.slots]
+        try:
+            with transaction.atomic():
+                _start(start, hosts, now)
+            touched.update(host.pk for host in hosts)
+        except Exception:
+            logger.exception("Could not start job %s", start.job)
+            _park([start.job], now)
+    return touched
+
+
+def _start(start: Placement, hosts: list[Node], now: datetime) -> None:
+    job = Job(pk=start.job, state=State.QUEUED)
+    where = ", ".join(host.name for host in hosts)
+    reason = Reason("starting", f"Placed on {where} with {words.count(start.gpu_count, 'GPU')}.")
+    if not move(job, State.STARTING, reason, now, not_before=None):
+        return  # cancelled meanwhile
+    address, port = rendezvous.lease(hosts, seed=start.job)
+    attempt = Attempt.objects.create(
+        job=job,
+        number=job.attempts.count() + 1,
+        master_address=address,
+        master_port=port,
+        placed_at=now,
+    )
+    for rank, (slot, host) in enumerate(zip(start.slots, hosts, strict=True)):
+        worker = Worker.objects.create(
+            attempt=attempt, node=host, rank=rank, cpus=slot.cpus, memory_mib=slot.memory_mib
+        )
+        GpuClaim.objects.bulk_create(
+            GpuClaim(worker=worker, gpu=gpu, started_at=now)
+            for gpu in host.gpus.all()
+            if gpu.uuid in slot.gpus
+        )
+
+
+def _park(jobs: Collection[int], now: datetime) -> None:
+    _explain(jobs, PARKED, not_before=now + PARK_FOR)
+
+
+def _write_reasons(plan: Plan, now: datetime) -> None:
+    changed = defaultdict(list)
+    for job, text in snapshot.due_jobs(now).values_list("pk", "reason_text"):
+        if (reason := plan.waiting.get(job)) and reason.text != text:
+            changed[reason].append(job)
+    for reason, jobs in changed.items():
+        _explain(jobs, reason)
+
+
+def _explain(jobs: Collection[int], reason: Reason, **changes: object) -> None:
+    remaining = iter(jobs)
+    while batch := list(islice(remaining, BATCH)):
+        Job.objects.filter(pk__in=batch, state=State.QUEUED).update(
+            reason_code=reason.code, reason_text=reason.text, reason_detail="", **changes
+        )

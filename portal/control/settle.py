@@ -1,0 +1,197 @@
+"""The first half of a tick: what agents observed becomes transitions, and frees GPUs."""
+
+import logging
+from dataclasses import replace
+from datetime import datetime, timedelta
+
+from django.conf import settings
+from django.db import transaction
+from django.db.models import Q
+
+from portal.control.verdict import Verdict, cancelled, judge
+from portal.inventory.models import SILENT_AFTER, Gpu, NodeState
+from portal.jobs.models import Attempt, GpuClaim, Job, JobEvent, Outcome, State, Worker
+from portal.jobs.transitions import move
+from scheduler import words
+from scheduler.model import Reason
+
+logger = logging.getLogger(__name__)
+
+GANG_START_WITHIN = timedelta(minutes=2)
+LONGEST_RETRY_PAUSE_S = 60
+RETRIED = (Outcome.FAILED, Outcome.LAUNCH_FAILED, Outcome.LOST)
+NODE_SILENT = "node_silent"
+
+
+@transaction.atomic
+def settle(now: datetime, watching_since: datetime) -> set[int]:
+    """Returns the nodes that have something new to do."""
+    nodes: set[int] = set()
+    for attempt in Attempt.objects.filter(pk__in=_needing_a_look(now), ended_at=None):
+        try:
+            with transaction.atomic():
+                nodes |= _Settlement(attempt, now, watching_since).run()
+        except Exception:
+            logger.exception("Could not settle job %s; the others go on", attempt.job_id)
+    # The agent has confirmed at last that what was left on these GPUs is gone.
+    quarantined = Gpu.objects.exclude(quarantined_for="")
+    if keys := set(quarantined.values_list("quarantined_for", flat=True)):
+        gone = Worker.objects.filter(key__in=keys, ended_at__isnull=False)
+        quarantined.filter(quarantined_for__in=gone.values("key")).update(quarantined_for="")
+    return nodes
+
+
+def _needing_a_look(now: datetime) -> set[int]:
+    eventful = (
+        ~Q(cause="")
+        | ~Q(attempt__job__reason_code="running")
+        | Q(node__connected_at=None)
+        | Q(node__last_seen_at__lt=now - SILENT_AFTER)
+    )
+    return set(Worker.objects.filter(eventful, released_at=None).values_list("attempt", flat=True))
+
+
+class _Settlement:
+    def __init__(self, attempt: Attempt, now: datetime, watching_since: datetime) -> None:
+        self.attempt, self.now, self.watching_since = attempt, now, watching_since
+        self.job = (
+            Job.objects.select_for_update(no_key=True)
+            .defer("stored_payload")
+            .get(pk=attempt.job_id)
+        )
+        self.workers = list(attempt.workers.select_related("node"))
+
+    def run(self) -> set[int]:
+        self._note_start()
+        verdict = judge(self.job, self.workers) or self._gang_never_formed()
+        for worker in self._holding():
+            if worker.ended_at:
+                self._release(worker, worker.ended_at)
+            elif worker.node.retired_at or self._overdue(worker):
+                self._abandon(worker)
+        left = {worker.node_id for worker in self.workers if not worker.ended_at}
+        if verdict and not self._holding():
+            self._close(verdict)
+            return left
+        must_stop = (
+            verdict and verdict.outcome != Outcome.SUCCEEDED and not self.attempt.stop_requested_at
+        )
+        if verdict and must_stop:
+            self._stop(verdict)
+        self._note_silence(verdict)
+        return left if must_stop else set()
+
+    def _holding(self) -> list[Worker]:
+        return [worker for worker in self.workers if not worker.released_at]
+
+    def _note_start(self) -> None:
+        starts = [worker.started_at for worker in self.workers if worker.started_at]
+        if starts and not self.attempt.started_at:
+            self.attempt.started_at = min(starts)
+            self.attempt.save(update_fields=["started_at"])
+            Job.objects.filter(pk=self.job.pk, started_at=None).update(started_at=min(starts))
+        if self.job.state == State.STARTING and len(starts) == len(self.workers):
+            move(self.job, State.RUNNING, self._running(), max(starts))
+
+    def _running(self) -> Reason:
+        return Reason(
+            "running", f"Running on {', '.join(worker.node.name for worker in self.workers)}."
+        )
+
+    def _gang_never_formed(self) -> Verdict | None:
+        """The members that did start must not hold their GPUs for one that may never."""
+        late = ", ".join(worker.node.name for worker in self.workers if not worker.started_at)
+        waited = self.now - max(self.attempt.placed_at, self.watching_since)
+        if self.attempt.stop_requested_at or (
+            late and self.attempt.started_at and waited > GANG_START_WITHIN
+        ):
+            text = f"Lost: {late or 'a node'} did not start its part in time."
+            return Verdict(self.now, Outcome.LOST, Reason("lost_node", text))
+        return None
+
+    def _stop(self, verdict: Verdict) -> None:
+        self.attempt.stop_requested_at = self.now
+        self.attempt.save(update_fields=["stop_requested_at"])
+        if self.job.state != State.STOPPING:
+            move(self.job, State.STOPPING, verdict.reason, self.now, verdict.detail)
+
+    def _overdue(self, worker: Worker) -> bool:
+        """It should be dead by now. A silent node is waited for, unless the job is cancelled."""
+        since = worker.ending_at or self.attempt.stop_requested_at
+        if since is None or not (
+            worker.node.state == NodeState.ONLINE or self.job.cancel_requested_at
+        ):
+            return False
+        since = max(since, self.watching_since, worker.node.connected_at or since)
+        return (self.now - since).total_seconds() > settings.STOP_GRACE_S + settings.KILL_DEADLINE_S
+
+    def _release(self, worker: Worker, at: datetime) -> None:
+        worker.released_at = min(max(at, self.attempt.placed_at), self.now)
+        worker.save(update_fields=["released_at"])
+        GpuClaim.objects.filter(worker=worker).update(
+            ended_at=worker.released_at, closed_at=self.now
+        )
+
+    def _abandon(self, worker: Worker) -> None:
+        """Stop charging, but hand its GPUs to nobody until its agent says that it is gone."""
+        self._release(worker, self.now)
+        gpus = Gpu.objects.filter(claims__worker=worker).update(quarantined_for=worker.key)
+        if not worker.node.retired_at:
+            text = (
+                f"Its processes on {worker.node} were not confirmed gone in time. "
+                f"{words.count(gpus, 'GPU')} quarantined; the time is no longer charged."
+            )
+            JobEvent.objects.create(job=self.job, at=self.now, text=text)
+
+    def _close(self, verdict: Verdict) -> None:
+        job, attempt = self.job, self.attempt
+        attempt.ended_at = max(worker.released_at or self.now for worker in self.workers)
+        attempt.outcome, attempt.exit_code = verdict.outcome, verdict.exit_code
+        attempt.save(update_fields=["ended_at", "outcome", "exit_code"])
+        # A process that may still be alive must not get a twin.
+        all_gone = all(worker.ended_at or worker.node.retired_at for worker in self.workers)
+        spent = job.attempts.filter(outcome__in=RETRIED).count()
+        retry = verdict.outcome in RETRIED and spent <= job.resources.retries and all_gone
+        if retry and not job.cancel_requested_at:
+            pause = timedelta(seconds=min(2 ** (spent - 1), LONGEST_RETRY_PAUSE_S))
+            text = f"{verdict.reason.text} Retry {spent} of {job.resources.retries} follows."
+            reason = Reason("retrying", text)
+            move(
+                job,
+                State.QUEUED,
+                reason,
+                attempt.ended_at,
+                verdict.detail,
+                not_before=self.now + pause,
+            )
+            return
+        if retry:
+            verdict = replace(verdict, outcome=Outcome.CANCELLED, reason=cancelled(job))
+        ends = {Outcome.SUCCEEDED: State.SUCCEEDED, Outcome.CANCELLED: State.CANCELLED}
+        state = ends.get(verdict.outcome, State.FAILED)
+        move(
+            job,
+            state,
+            verdict.reason,
+            attempt.ended_at,
+            verdict.detail,
+            exit_code=verdict.exit_code,
+        )
+
+    def _note_silence(self, verdict: Verdict | None) -> None:
+        silent = ", ".join(w.node.name for w in self._holding() if w.node.state == NodeState.SILENT)
+        if silent:
+            text = f"No word from {silent}. The job may still run there, so it is not moved."
+            reason = Reason(NODE_SILENT, text)
+        elif self.job.reason_code != NODE_SILENT:
+            return
+        elif self.job.state == State.STARTING:
+            reason = Reason("starting", "Starting.")
+        else:
+            reason = (
+                verdict.reason if verdict and self.job.state == State.STOPPING else self._running()
+            )
+        if reason.text != self.job.reason_text:
+            Job.objects.filter(pk=self.job.pk).update(
+                reason_code=reason.code, reason_text=reason.text
+            )

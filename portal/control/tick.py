@@ -1,0 +1,43 @@
+"""One tick: settle what agents reported, then schedule. A fault in one cannot undo the other."""
+
+from collections.abc import Iterable
+from datetime import datetime, timedelta
+
+from django.utils import timezone
+
+from portal import bus, wakeups
+from portal.control.lock import tick_lock
+from portal.control.models import Pulse
+from portal.control.schedule import schedule
+from portal.control.settle import settle
+from portal.inventory.models import SILENT_AFTER, Node
+
+NOTE_PULSE_EVERY = timedelta(seconds=5)
+
+
+def tick() -> bool:
+    """False if another tick was under way."""
+    wakeups.tick_begins()
+    with tick_lock() as held:
+        if held:
+            now = timezone.now()
+            _tell(settle(now, watching_since=_note_pulse(now)))
+            _tell(schedule(timezone.now()))
+    return held
+
+
+def _tell(node_ids: Iterable[int]) -> None:
+    bus.publish({bus.node_topic(node_id): "" for node_id in node_ids})
+
+
+def _note_pulse(now: datetime) -> datetime:
+    """Since when silence has been the nodes' own: not a portal just back, or most nodes cut off."""
+    pulse, _ = Pulse.objects.get_or_create(pk=1, defaults={"ticked_at": now, "watching_since": now})
+    if abs(now - pulse.ticked_at) >= NOTE_PULSE_EVERY:
+        nodes = Node.objects.filter(retired_at=None)
+        heard = nodes.filter(last_seen_at__gt=now - SILENT_AFTER).count()
+        if now - pulse.ticked_at > SILENT_AFTER or 2 * heard < nodes.count():
+            pulse.watching_since = now
+        pulse.ticked_at = now
+        pulse.save()
+    return pulse.watching_since

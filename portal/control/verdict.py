@@ -1,0 +1,85 @@
+"""How an attempt ends, judged from its workers. The first thing that went wrong is the cause."""
+
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+from gpuyard.units import format_duration
+from portal.jobs.models import Job, Outcome, Worker
+from scheduler import words
+from scheduler.model import Reason
+
+
+@dataclass(frozen=True)
+class Verdict:
+    at: datetime
+    outcome: Outcome
+    reason: Reason
+    exit_code: int | None = None
+    detail: str = ""  # may name the owner's files
+
+
+def judge(job: Job, workers: Sequence[Worker]) -> Verdict | None:
+    """None while nothing has gone wrong and some worker is still at work."""
+    found = [failure for worker in workers if (failure := _failure(job, worker))]
+    endings = [at for worker in workers if worker.cause == "exit" and (at := worker.ending_at)]
+    if not found and len(endings) == len(workers):
+        found.append(
+            Verdict(max(endings), Outcome.SUCCEEDED, Reason("succeeded", "Exited with code 0."), 0)
+        )
+    if job.cancel_requested_at:
+        code = next((worker.exit_code for worker in workers if worker.exit_code is not None), None)
+        found.append(Verdict(job.cancel_requested_at, Outcome.CANCELLED, cancelled(job), code))
+    return min(found, key=lambda verdict: verdict.at, default=None)
+
+
+def cancelled(job: Job) -> Reason:
+    return Reason("cancelled", f"Cancelled by {job.cancelled_by}.")
+
+
+def _failure(job: Job, worker: Worker) -> Verdict | None:
+    node, code = worker.node, worker.exit_code
+    at = worker.ending_at or worker.ended_at
+    if at is None:
+        if node.retired_at:
+            return Verdict(
+                node.retired_at,
+                Outcome.LOST,
+                Reason("lost_node", f"Lost: an admin retired {node}."),
+            )
+        return None
+    outcome, detail = Outcome.FAILED, ""
+    match worker.cause:
+        case "exit" if code:
+            by_signal = f", which usually means {_signal_name(code)}" if 128 < code < 160 else ""
+            reason = Reason("exit_code", f"Exited with code {code} on {node}{by_signal}.")
+        case "signal":
+            reason = Reason("signal", f"Killed by {_signal_name(code or 0)} on {node}.")
+        case "host_memory":
+            limit = words.memory(worker.memory_mib)
+            text = f"Ran out of host memory on {node}, at its limit of {limit}. Ask for more."
+            reason = Reason("host_memory", text)
+        case "gpu_memory":
+            text = f"Ran out of GPU memory on {node}. Try a smaller batch or a larger GPU."
+            reason = Reason("gpu_memory", text)
+        case "time_limit":
+            limit = format_duration(job.resources.time_limit_s or 0)
+            outcome, reason = (
+                Outcome.TIMED_OUT,
+                Reason("time_limit", f"Reached its time limit of {limit}."),
+            )
+        case "launch_error":
+            outcome, detail = Outcome.LAUNCH_FAILED, worker.detail
+            reason = Reason("launch_error", f"Could not start on {node}.")
+        case "lost":
+            outcome, reason = Outcome.LOST, Reason("lost_node", f"Lost on {node}. {worker.detail}")
+        case _:
+            return None
+    return Verdict(at, outcome, reason, code, detail)
+
+
+def _signal_name(exit_code: int) -> str:
+    number = exit_code - 128
+    names = {int(known): f" ({known.name})" for known in signal.Signals}
+    return f"signal {number}{names.get(number, '')}"

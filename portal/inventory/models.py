@@ -1,0 +1,113 @@
+from datetime import timedelta
+
+from django.db import models
+from django.utils import timezone
+
+from portal.accounts.models import User, validate_name
+
+SILENT_AFTER = timedelta(seconds=30)
+
+
+class NodeState(models.TextChoices):
+    ONLINE = "online"
+    SILENT = "silent"
+    RETIRED = "retired"
+
+
+class NodeOptions(models.Model):
+    """What an admin chooses for a node, before or after it joins."""
+
+    rack = models.CharField(
+        max_length=64, blank=True, help_text="Gangs are kept within a rack if possible."
+    )
+    trusted = models.BooleanField(
+        default=False,
+        help_text="If its agent is not root, run everyone's jobs under the agent's own account.",
+    )
+
+    class Meta:
+        abstract = True
+
+
+class Node(NodeOptions):
+    name = models.CharField(max_length=64, unique=True, validators=[validate_name])
+    local = models.BooleanField(default=False)  # served by `gpuyard-server up`
+    token_digest = models.CharField(max_length=64, unique=True, null=True)
+    retired_at = models.DateTimeField(null=True)
+
+    # Reported by its agent.
+    epoch = models.BigIntegerField(default=0)  # counts its sessions; only the latest may write
+    connected_at = models.DateTimeField(null=True)  # null between sessions
+    last_seen_at = models.DateTimeField(null=True)
+    boot_id = models.CharField(max_length=128, blank=True)
+    address = models.CharField(max_length=128, blank=True)
+    hostname = models.CharField(max_length=128, blank=True)
+    agent_account = models.CharField(max_length=128, blank=True)
+    agent_is_root = models.BooleanField(default=False)
+    cpus = models.PositiveIntegerField(default=0)
+    memory_mib = models.PositiveIntegerField(default=0)
+    simulated = models.BooleanField(default=False)
+    enforced = models.JSONField(default=list)
+    driver = models.CharField(max_length=128, blank=True)
+    problem = models.TextField(blank=True)
+    ephemeral_ports = models.JSONField(default=list)
+    busy_ports = models.JSONField(default=list)
+    unknown_workers = models.PositiveIntegerField(default=0)
+
+    class Meta:
+        ordering = ("name",)
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def state(self) -> NodeState:
+        if self.retired_at:
+            return NodeState.RETIRED
+        if (
+            self.connected_at
+            and self.last_seen_at
+            and timezone.now() - self.last_seen_at < SILENT_AFTER
+        ):
+            return NodeState.ONLINE
+        return NodeState.SILENT
+
+    @property
+    def switches_accounts(self) -> bool:
+        return self.agent_is_root and not self.local
+
+    @property
+    def only_account(self) -> str:
+        """The one Unix account whose jobs it runs, if it is so limited."""
+        return "" if self.local or self.trusted or self.agent_is_root else self.agent_account
+
+
+class Gpu(models.Model):
+    """A whole GPU or a MIG instance."""
+
+    uuid = models.CharField(max_length=128, unique=True)
+    node = models.ForeignKey(Node, models.PROTECT, related_name="gpus")
+    index = models.PositiveIntegerField()
+    type = models.CharField(max_length=128)
+    model = models.CharField(max_length=128)
+    memory_mib = models.PositiveIntegerField(null=True)
+    parent_uuid = models.CharField(max_length=128, blank=True)
+    link_group = models.CharField(max_length=128, blank=True)
+    missing_since = models.DateTimeField(null=True)
+    quarantined_for = models.CharField(
+        max_length=32, blank=True
+    )  # the worker that may be left on it
+    removed = models.BooleanField(default=False)  # gone for good; the row stays for its claims
+
+    class Meta:
+        ordering = ("node_id", "index", "id")
+
+    @property
+    def in_service(self) -> bool:
+        return not (self.missing_since or self.quarantined_for or self.removed)
+
+
+class JoinToken(NodeOptions):
+    digest = models.CharField(max_length=64, unique=True)
+    created_by = models.ForeignKey(User, models.SET_NULL, null=True)
+    expires_at = models.DateTimeField()

@@ -1,0 +1,45 @@
+from django.db.models import Prefetch, QuerySet
+
+from portal.inventory.models import Gpu, Node, NodeState
+from scheduler import model
+
+
+def with_gpus() -> QuerySet[Node]:
+    return Node.objects.prefetch_related(Prefetch("gpus", Gpu.objects.filter(removed=False)))
+
+
+def current_nodes() -> list[Node]:
+    return list(with_gpus().filter(retired_at=None))
+
+
+def gpu_types() -> dict[str, int | None]:
+    """Each type that can be asked for, with the memory of its smallest card."""
+    gpus = Gpu.objects.filter(removed=False, node__retired_at=None)
+    return dict(gpus.values_list("type", "memory_mib").distinct().order_by("type", "-memory_mib"))
+
+
+def for_scheduler(nodes: list[Node]) -> tuple[model.Node, ...]:
+    return tuple(
+        model.Node(
+            name=node.name,
+            gpus=tuple(
+                model.Gpu(
+                    gpu.uuid,
+                    gpu.type,
+                    gpu.memory_mib,
+                    gpu.link_group,
+                    bool(gpu.parent_uuid),
+                    gpu.in_service,
+                )
+                for gpu in node.gpus.all()
+            ),
+            cpus=node.cpus,
+            memory_mib=node.memory_mib,
+            rack=node.rack,
+            online=node.state == NodeState.ONLINE,
+            needs_account=node.switches_accounts,
+            only_account=node.only_account,
+        )
+        for node in nodes
+        if node.last_seen_at  # it has said what it has
+    )

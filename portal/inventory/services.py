@@ -1,0 +1,131 @@
+"""The one way to change nodes and GPUs."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+
+from django.db import transaction
+from django.db.models import F
+from django.utils import timezone
+from rest_framework.exceptions import AuthenticationFailed
+from rest_framework.serializers import ValidationError
+
+from agents.protocol import Device, Inventory
+from portal import bus
+from portal.accounts import tokens
+from portal.accounts.models import User
+from portal.inventory.models import Gpu, JoinToken, Node, NodeState
+from portal.wakeups import wake_scheduler
+
+JOIN_WITHIN = timedelta(hours=24)
+DEVICE_FIELDS = ("index", "type", "model", "memory_mib", "parent_uuid", "link_group")
+BAD_JOIN_TOKEN = "This join token is wrong, used or expired. Make a new one on the Nodes page."
+
+
+def invite(admin: User, rack: str = "", trusted: bool = False) -> tuple[JoinToken, str]:
+    secret = tokens.new_secret("gyj")
+    invitation = JoinToken.objects.create(
+        digest=tokens.digest(secret),
+        rack=rack,
+        trusted=trusted,
+        created_by=admin,
+        expires_at=timezone.now() + JOIN_WITHIN,
+    )
+    return invitation, secret
+
+
+def invitation_for(secret: str) -> JoinToken:
+    valid = JoinToken.objects.filter(expires_at__gt=timezone.now())
+    if invitation := valid.filter(digest=tokens.digest(secret)).first():
+        return invitation
+    raise AuthenticationFailed(BAD_JOIN_TOKEN)
+
+
+@transaction.atomic
+def join(invitation: JoinToken, name: str) -> str:
+    """Spend the invitation, and return the node's own token."""
+    if not JoinToken.objects.filter(pk=invitation.pk).delete()[0]:
+        raise AuthenticationFailed(BAD_JOIN_TOKEN)
+    return enrol(name, invitation.rack, trusted=invitation.trusted)
+
+
+@transaction.atomic
+def enrol(name: str, rack: str, trusted: bool, local: bool = False) -> str:
+    node, is_new = Node.objects.select_for_update(no_key=True).get_or_create(name=name)
+    if not (is_new or node.retired_at or (local and node.local)):
+        text = f"A node named {name} exists. Retire it first, or choose another name."
+        raise ValidationError({"name": [text]})
+    secret = tokens.new_secret("gyn")
+    node.rack, node.trusted, node.local = rack or node.rack, trusted, local
+    node.token_digest, node.retired_at, node.connected_at = tokens.digest(secret), None, None
+    node.save()
+    return secret
+
+
+def node_for(secret: str) -> Node | None:
+    return Node.objects.filter(token_digest=tokens.digest(secret)).first()
+
+
+def set_options(node: Node, **options: object) -> None:
+    """Only the fields given, since the agent writes the others."""
+    Node.objects.filter(pk=node.pk).update(**options)
+    node.refresh_from_db()
+    wake_scheduler()
+
+
+def retire(node: Node) -> None:
+    """Revoke its token and give up on its jobs. The admin vouches that they no longer run."""
+    Node.objects.filter(pk=node.pk, retired_at=None).update(
+        retired_at=timezone.now(), token_digest=None, connected_at=None, epoch=F("epoch") + 1
+    )
+    node.refresh_from_db()
+    transaction.on_commit(lambda: bus.publish({bus.node_topic(node.pk): ""}))
+    wake_scheduler()
+
+
+def clear_fault(gpu: Gpu) -> None:
+    """Lift a quarantine, or stop expecting a missing GPU back."""
+    Gpu.objects.filter(pk=gpu.pk).update(quarantined_for="")
+    Gpu.objects.filter(pk=gpu.pk, missing_since__isnull=False).update(removed=True)
+    wake_scheduler()
+
+
+def record_inventory(node: Node, boot_id: str, inventory: Inventory) -> list[Gpu]:
+    """Store what the agent found, and return the GPUs that have just gone missing."""
+    now = timezone.now()
+    devices, elsewhere = _not_served_elsewhere(node, inventory.devices)
+    Node.objects.filter(pk=node.pk).update(
+        boot_id=boot_id,
+        connected_at=node.connected_at or now,
+        last_seen_at=now,
+        agent_account=inventory.account,
+        agent_is_root=inventory.is_root,
+        problem=" ".join(filter(None, [inventory.problem, elsewhere])),
+        **inventory.model_dump(exclude={"account", "is_root", "devices", "problem"}),
+    )
+    known = Gpu.objects.in_bulk([device.uuid for device in devices], field_name="uuid")
+    for device in devices:
+        values = {name: getattr(device, name) for name in DEVICE_FIELDS}
+        values |= {"node_id": node.pk, "missing_since": None, "removed": False}
+        gpu = known.get(device.uuid)
+        if gpu is None or any(getattr(gpu, name) != value for name, value in values.items()):
+            Gpu.objects.update_or_create(uuid=device.uuid, defaults=values)
+    gone = node.gpus.filter(missing_since=None, removed=False).exclude(
+        uuid__in=[d.uuid for d in devices]
+    )
+    missing = list(gone)
+    gone.update(missing_since=now)
+    wake_scheduler()
+    return missing
+
+
+def _not_served_elsewhere(node: Node, devices: Sequence[Device]) -> tuple[list[Device], str]:
+    """A card may move to another node, but two agents on one machine must not both offer it."""
+    others = Gpu.objects.filter(uuid__in=[device.uuid for device in devices], missing_since=None)
+    taken = {
+        gpu.uuid: gpu.node.name
+        for gpu in others.exclude(node=node).select_related("node")
+        if gpu.node.state != NodeState.RETIRED
+    }
+    names = ", ".join(sorted(set(taken.values())))
+    note = f"{len(taken)} of its GPUs belong to {names}. Retire that node, then restart this agent."
+    return [device for device in devices if device.uuid not in taken], note if taken else ""

@@ -1,0 +1,47 @@
+from collections import Counter
+from typing import Any
+
+import django_filters
+from django.db.models import Count, Prefetch, QuerySet
+
+from portal.jobs.models import GpuClaim, Job, State, Worker
+
+
+def with_placements() -> QuerySet[Job]:
+    """In a fixed number of queries, however many jobs."""
+    return Job.objects.select_related("owner", "team").prefetch_related(
+        Prefetch("attempts__workers", Worker.objects.select_related("node")),
+        Prefetch("attempts__workers__claims", GpuClaim.objects.select_related("gpu")),
+    )
+
+
+def find_worker(job: Job, attempt: int | None, rank: int) -> Worker | None:
+    """Of the latest attempt, unless one is named."""
+    attempts = job.attempts.all() if attempt is None else job.attempts.filter(number=attempt)
+    chosen = attempts.last()
+    return chosen.workers.filter(rank=rank).first() if chosen else None
+
+
+def held_gpus(by: str) -> Counter[int]:
+    """By the id of the job's "team" or "owner"."""
+    claims = GpuClaim.objects.filter(ended_at=None).order_by()
+    return Counter(dict(claims.values_list(f"worker__attempt__job__{by}").annotate(Count("id"))))
+
+
+def queued_jobs(by: str) -> Counter[int]:
+    jobs = Job.objects.filter(state=State.QUEUED).order_by()
+    return Counter(dict(jobs.values_list(by).annotate(Count("id"))))
+
+
+class JobFilter(django_filters.FilterSet):  # type: ignore[misc]
+    """Only by what every member sees, or a filter would give the rest away."""
+
+    state = django_filters.MultipleChoiceFilter(choices=State.choices, distinct=False)
+    owner = django_filters.CharFilter("owner__username")
+    team = django_filters.CharFilter("team__name")
+    name = django_filters.CharFilter("given_name")
+    search = django_filters.CharFilter("given_name", "icontains", label="Part of the name")
+    node = django_filters.CharFilter(method="on_node")
+
+    def on_node(self, jobs: QuerySet[Job], _name: str, node: str) -> Any:
+        return jobs.filter(pk__in=Worker.objects.filter(node__name=node).values("attempt__job"))

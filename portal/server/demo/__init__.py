@@ -1,0 +1,78 @@
+"""`up --demo`: three teams that keep a simulated cluster busy with real, small jobs."""
+
+import logging
+import random
+import sys
+import time
+from pathlib import Path
+
+from django.core.management import CommandError
+from django.db import Error as DatabaseError
+from django.db import close_old_connections
+from rest_framework.serializers import ValidationError
+
+from portal.accounts import services as accounts
+from portal.accounts.models import Team, User
+from portal.inventory.models import Node
+from portal.jobs import services as jobs
+from portal.jobs.models import Job, State
+
+logger = logging.getLogger(__name__)
+
+CLUSTER = Path(__file__).with_name("cluster.toml")
+TEAMS = {"language": (2.0, None), "vision": (1.0, 20), "robotics": (1.0, 8)}  # weight and cap
+WORKLOADS: dict[str, list[dict[str, object]]] = {
+    "language": [
+        {"name": "pretrain", "gpus": 8, "gpu_types": ["h100", "a100"]},
+        {"name": "finetune", "gpus": 4, "min_gpu_memory_gib": 40},
+        {"name": "evaluate", "gpus": 1, "gpu_types": ["a100", "v100"]},
+    ],
+    "vision": [
+        {"name": "segment", "gpus": 2},
+        {"name": "diffusion", "gpus": 4, "nodes": 2, "gpu_types": ["a100"]},
+        {"name": "ablation", "gpus": 1},
+    ],
+    "robotics": [
+        {"name": "rollouts", "gpus": 1, "gpu_types": ["rtx-4090"], "cpus": 12},
+        {"name": "policy", "gpus": 2, "gpu_types": ["rtx-4090", "v100"]},
+    ],
+}
+KEEP_WAITING = 5
+
+
+def set_up() -> list[User]:
+    if Node.objects.filter(simulated=False, retired_at=None).exclude(last_seen_at=None).exists():
+        raise CommandError(
+            "This portal has real nodes. Give the demo a GPUYARD_DATA_DIR of its own."
+        )
+    users = []
+    for name, (weight, cap) in TEAMS.items():
+        team, _ = Team.objects.get_or_create(
+            name=name, defaults={"weight": weight, "max_gpus": cap}
+        )
+        for username in (f"{name}-1", f"{name}-2"):
+            user = User.objects.filter(username=username).first() or User(username=username)
+            users.append(accounts.save_user(user, [team]))
+    return users
+
+
+def feed(users: list[User]) -> None:
+    script = f"#!{sys.executable} -S\n{Path(__file__).with_name('train.py').read_text()}"
+    while True:
+        try:
+            if Job.objects.filter(state=State.QUEUED, owner__in=users).count() < KEEP_WAITING:
+                _submit(random.choice(users), script)
+            else:
+                time.sleep(2)
+        except (ValidationError, DatabaseError) as error:  # an admin may have lowered a cap
+            logger.warning("A demo job was refused: %s", error)
+            close_old_connections()
+            time.sleep(2)
+        time.sleep(0.2)
+
+
+def _submit(user: User, script: str) -> None:
+    workload = random.choice(WORKLOADS[user.username.partition("-")[0]])
+    learning_rate = 6.0 if random.random() < 0.08 else 0.1
+    args = [str(random.randint(40, 240)), str(learning_rate)]
+    jobs.submit(user, {**workload, "script": script, "args": args, "share_with_team": True})

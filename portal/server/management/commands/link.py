@@ -1,0 +1,11 @@
+from portal.accounts import tokens
+from portal.accounts.models import User
+from portal.server import links
+from portal.server.user_command import UserCommand
+
+
+class Command(UserCommand):
+    help = "Print a link that signs a user in, once."
+
+    def line_for(self, user: User) -> str:
+        return links.absolute(tokens.sign_in_path(user))

@@ -1,0 +1,102 @@
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from django.conf import settings
+from django.core.management import BaseCommand, CommandError, CommandParser
+from django.db import connection
+
+from agents.journal import try_lock
+from agents.launch import own_account
+from agents.local import LocalCluster, allow_many_files
+from portal.accounts import services as accounts
+from portal.accounts import tokens
+from portal.accounts.models import User
+from portal.celery import QUEUES
+from portal.server import database, demo, links, local_agent, processes
+from portal.web import health
+from scheduler import words
+
+
+class Command(BaseCommand):
+    help = "Migrate, then run the web server, worker, beat and a local agent."
+    requires_system_checks = ()
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        processes.add_address_arguments(parser)
+        nodes = parser.add_mutually_exclusive_group()
+        nodes.add_argument(
+            "--cluster", type=Path, metavar="FILE", help="simulate the nodes in this file"
+        )
+        nodes.add_argument(
+            "--demo", action="store_true", help="simulate a busy cluster with teams and jobs"
+        )
+        nodes.add_argument(
+            "--no-local-agent", action="store_true", help="only nodes that join run jobs"
+        )
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        file = demo.CLUSTER if options["demo"] else options["cluster"]
+        specs = [] if options["no_local_agent"] else local_agent.choose_nodes(file)
+        (settings.DATA_DIR / "agents").mkdir(exist_ok=True)
+        if try_lock(settings.DATA_DIR / "agents") is None:
+            raise CommandError(f"Another `up` is using {settings.DATA_DIR}.")
+        allow_many_files()
+        listener = processes.listen(options["host"], options["port"])
+        url = processes.url_of(listener)
+        links.remember(url)
+        database.migrate()
+        demo_users = demo.set_up() if options["demo"] else []
+        cluster = local_agent.enrol(specs, url)
+        admin = _admin_without_a_way_in()
+
+        health.starting.set()
+        processes.in_background(processes.worker(QUEUES), "worker")
+        processes.in_background(processes.clock(), "beat")
+        if cluster.nodes:
+            processes.in_background(lambda: local_agent.keep_running(cluster), "agent")
+        processes.in_background(lambda: self._when_ready(cluster, admin, demo_users), "ready")
+        # This connection stays open: SQLite would checkpoint each time the last one closed.
+        connection.ensure_connection()
+        with suppress(KeyboardInterrupt):
+            processes.serve_web(listener)
+        self._say("Stopped. Running jobs go on, and are picked up at the next start.")
+        os._exit(0)  # Celery's exit handlers would wait for the threads above
+
+    def _when_ready(
+        self, cluster: LocalCluster, admin: User | None, demo_users: list[User]
+    ) -> None:
+        while not local_agent.all_connected(cluster):
+            time.sleep(0.05)
+        connection.close()
+        self._say(f"gpuyard is running at {links.absolute('/')}\nData: {settings.DATA_DIR}")
+        if simulated := sum(node.simulation.gpus for node in cluster.nodes if node.simulation):
+            self._say(
+                f"Serving {words.count(simulated, 'simulated GPU')}. Jobs are real processes."
+            )
+        if cluster.nodes:
+            self._say(
+                f"Every job on the local agent runs as {own_account().pw_name}, "
+                "with all of that account's rights.\nAdd only people whom you trust."
+            )
+        if admin:
+            link = links.absolute(tokens.sign_in_path(admin))
+            self._say(f"\nSign in as {admin} (this link works once):\n  {link}\n")
+        health.starting.clear()
+        if demo_users:
+            demo.feed(demo_users)
+
+    def _say(self, text: str) -> None:
+        self.stdout.write(text)
+        self.stdout.flush()
+
+
+def _admin_without_a_way_in() -> User | None:
+    """There is no default password, so a link is printed until some admin has set one."""
+    admins = list(User.objects.filter(is_admin=True, is_active=True).order_by("id"))
+    if not admins:
+        name = "gpuyard-admin" if User.objects.filter(username="admin").exists() else "admin"
+        return accounts.save_user(User(username=name, is_admin=True))
+    return None if any(admin.has_usable_password() for admin in admins) else admins[0]

@@ -1,0 +1,101 @@
+"""The server's three parts. `up` runs them as threads; otherwise each is a process."""
+
+import os
+import signal
+import socket
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import uvicorn
+from celery import beat
+from celery.exceptions import SecurityWarning
+from django.conf import settings
+from django.core.management import CommandError, CommandParser
+
+from agents.protocol import MAX_MESSAGE_BYTES
+from portal.celery import app
+
+
+def add_address_arguments(parser: CommandParser) -> None:
+    parser.add_argument("--port", type=int, default=8000, help="default: 8000")
+    parser.add_argument(
+        "--host", default="127.0.0.1", help="the address to listen on; default: 127.0.0.1"
+    )
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except (OSError, OverflowError) as error:
+        raise CommandError(
+            f"Cannot listen on {host} port {port}; choose another with --port. {error}"
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    if not settings.PUBLIC_URL and host not in settings.ALLOWED_HOSTS:
+        settings.ALLOWED_HOSTS.append("*")  # it is reached by names that we were not told
+    return listener
+
+
+def serve_web(listener: socket.socket) -> None:
+    config = uvicorn.Config(
+        "portal.asgi:application",
+        lifespan="off",
+        log_config=None,
+        access_log=False,  # paths may hold sign-in links
+        ws_max_size=MAX_MESSAGE_BYTES,
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=3,
+    )
+    uvicorn.Server(config).run([listener])
+
+
+def worker(queues: Sequence[str]) -> Callable[[], None]:
+    """A solo worker: prefork would close the database's pool around every task."""
+    warnings.filterwarnings(
+        "ignore", category=SecurityWarning
+    )  # about root and pickle, which is off
+    controller: Any = app.WorkController(
+        pool_cls="solo",
+        concurrency=1,
+        queues=list(queues),
+        hostname=f"gpuyard@{socket.gethostname()}",
+        without_mingle=True,
+        without_gossip=True,
+        without_heartbeat=True,
+    )
+    start: Callable[[], None] = controller.start
+    return start
+
+
+def clock() -> Callable[[], None]:
+    service: Any = beat.Service(app, scheduler_cls=app.conf.beat_scheduler)
+    start: Callable[[], None] = service.start
+    return start
+
+
+def in_background(work: Callable[[], None], name: str) -> None:
+    threading.Thread(target=work, name=name, daemon=True).start()
+
+
+def require_redis(command: str) -> None:
+    if not settings.REDIS_URL:
+        raise CommandError(
+            f"`{command}` as a process of its own needs REDIS_URL. Without Redis, use `up`."
+        )
+
+
+def url_of(listener: socket.socket) -> str:
+    """The address at which this machine reaches it."""
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    settings.ALLOWED_HOSTS.append(host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def leave_on_term() -> None:
+    """At once: a tick cut short rolls back. A container's first process needs the handler."""
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: os._exit(0))

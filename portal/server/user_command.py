@@ -1,0 +1,27 @@
+from typing import Any
+
+from django.core.management import BaseCommand, CommandError, CommandParser
+
+from portal.accounts.models import User
+from portal.server import database
+
+
+class UserCommand(BaseCommand):
+    """A command that prints one line for a user who exists."""
+
+    requires_system_checks = ()
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument("name")
+
+    def handle(self, *args: Any, **options: Any) -> str:
+        database.migrate_if_new()
+        user = User.objects.filter(username=options["name"], is_active=True).first()
+        if user is None:
+            raise CommandError(
+                f"There is no active user named {options['name']}. `adduser` makes one."
+            )
+        return self.line_for(user)
+
+    def line_for(self, user: User) -> str:
+        raise NotImplementedError

@@ -1,0 +1,1 @@
+"""Live values, their history, usage and logs."""

@@ -1,0 +1,21 @@
+from typing import Any, cast
+
+from django.urls import include, path, re_path
+
+from portal.api.agent_socket import AgentSocket
+from portal.sockets import NoSuchSocket
+from portal.web.sockets import ClusterSocket, LogSocket
+
+urlpatterns = [
+    path("api/v1/", include("portal.api.urls")),
+    path("", include("portal.web.urls")),
+]
+
+socket_patterns: list[Any] = [
+    path("ws/agent/", cast(Any, AgentSocket.as_asgi())),
+    path("ws/cluster/", cast(Any, ClusterSocket.as_asgi())),
+    path("ws/jobs/<int:job>/log/<int:attempt>/<int:worker>/", cast(Any, LogSocket.as_asgi())),
+    re_path("", cast(Any, NoSuchSocket.as_asgi())),
+]
+
+handler404 = "portal.web.errors.not_found"

@@ -1,0 +1,54 @@
+"""What every validation shares."""
+
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+from typing import Any
+
+from rest_framework import serializers
+from rest_framework.request import Request
+
+
+def refuse_unknown(given: Iterable[str], known: Iterable[str], what: str = "field") -> None:
+    known = sorted(known)
+    errors = {
+        name[:80]: [
+            f"Unknown {what}."
+            + "".join(f" Did you mean {close}?" for close in get_close_matches(name[:80], known, 1))
+        ]
+        for name in sorted(set(given).difference(known))[:20]
+    }
+    if errors:
+        raise serializers.ValidationError(errors)
+
+
+class StrictSerializer(serializers.Serializer[Any]):
+    """An unknown field is an error, never ignored."""
+
+    def to_internal_value(self, data: Any) -> Any:
+        if isinstance(data, Mapping):
+            refuse_unknown(data, self.fields)
+        return super().to_internal_value(data)
+
+
+def messages(detail: object) -> list[str]:
+    """Every message in one of REST framework's nested errors."""
+    if isinstance(detail, Mapping):
+        detail = list(detail.values())
+    if isinstance(detail, list):
+        return [message for part in detail for message in messages(part)]
+    return [str(detail)]
+
+
+def parameters(kind: type[StrictSerializer], request: Request) -> dict[str, Any]:
+    """The query string, validated."""
+    serializer = kind(data=request.query_params.dict())
+    serializer.is_valid(raise_exception=True)
+    values: dict[str, Any] = serializer.validated_data
+    return values
+
+
+class NameField(serializers.SlugRelatedField[Any]):
+    def to_internal_value(self, data: Any) -> Any:
+        if not isinstance(data, str) or "\0" in data:
+            self.fail("invalid")
+        return super().to_internal_value(data)

@@ -1,0 +1,44 @@
+"""Ask for a tick after a commit. Best effort: beat ticks anyway, and no request waits for it."""
+
+import logging
+import threading
+import time
+
+from django.core.cache import cache
+from django.db import transaction
+
+from portal.celery import EVERY_S, TICK, app
+
+logger = logging.getLogger(__name__)
+
+PENDING = "tick-pending"
+_wanted = threading.Event()
+
+
+def wake_scheduler() -> None:
+    transaction.on_commit(_wanted.set)
+
+
+def tick_begins() -> None:
+    cache.delete(PENDING)
+
+
+def send() -> None:
+    """Wake-ups coalesce: while one waits in the queue, no other is sent."""
+    if cache.add(PENDING, True, EVERY_S[TICK]):
+        app.send_task(TICK, expires=30)
+
+
+def start_sending() -> None:
+    """In long-lived processes. What a short command commits, beat's next tick finds."""
+    threading.Thread(target=_send_forever, name="wakeups", daemon=True).start()
+
+
+def _send_forever() -> None:
+    while _wanted.wait():
+        _wanted.clear()
+        try:
+            send()
+        except Exception as error:
+            logger.warning("Could not wake the scheduler: %s", error)
+            time.sleep(1)

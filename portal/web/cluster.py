@@ -1,0 +1,89 @@
+"""The dashboard and the fragmentation view."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from django.http import HttpResponse
+from django.shortcuts import render
+
+from portal.control import overview
+from portal.jobs.models import ENDED, Job, State
+from portal.web.common import SignedIn
+from scheduler import words
+
+SHOWN_JOBS = 3
+DENSE_FROM_GPUS = 160
+EXPLANATIONS = {
+    "short_of_cpus": "The GPUs would do, but their node has too few CPUs left.",
+    "short_of_memory": "The GPUs would do, but their node has too little memory left.",
+    "scattered": "They suit a waiting job, but too few are free together.",
+    "over_quota": "The jobs that could use them are held back by a cap.",
+    "wrong_type": "No waiting job accepts their type, memory size or node.",
+}
+
+
+@dataclass(frozen=True)
+class Problem:
+    node: str
+    text: str
+
+
+def dashboard(request: SignedIn) -> HttpResponse:
+    picture = overview.current()
+    jobs = Job.objects.select_related("owner", "team").defer("stored_payload")
+    mine = jobs.filter(owner=request.user)
+    active = list(mine.exclude(state__in=ENDED)[:SHOWN_JOBS])
+    context = {
+        **_map(picture),
+        "problems": problems(picture),
+        "mine": [*active, *mine.filter(state__in=ENDED)[: SHOWN_JOBS - len(active)]],
+        "queue": jobs.filter(state=State.QUEUED).order_by("id")[:SHOWN_JOBS],
+    }
+    return render(request, "dashboard.html", context)
+
+
+def fragmentation(request: SignedIn) -> HttpResponse:
+    picture = overview.current()
+    # By cause, then by node and nearest job.
+    groups: dict[str, dict[tuple[str, int], list[overview.GpuView]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
+    for node in picture.nodes:
+        for gpu in node.gpus:
+            if gpu.stranded:
+                groups[gpu.stranded.cause][node.name, gpu.stranded.job].append(gpu)
+    jobs = Job.objects.defer("stored_payload").in_bulk(
+        {job for group in groups.values() for _, job in group}
+    )
+    causes = [
+        {
+            "code": cause,
+            "count": count,
+            "explanation": EXPLANATIONS[cause],
+            "rows": [(node, gpus, jobs[job]) for (node, job), gpus in groups[cause].items()],
+        }
+        for cause, count in picture.stranded.items()
+    ]
+    return render(request, "fragmentation.html", {**_map(picture), "causes": causes})
+
+
+def _map(picture: overview.Overview) -> dict[str, object]:
+    totals = picture.totals
+    return {"overview": picture, "totals": totals, "dense": len(picture.gpus) >= DENSE_FROM_GPUS}
+
+
+def problems(picture: overview.Overview) -> list[Problem]:
+    found = []
+    for node in picture.nodes:
+        texts = [f"GPU {gpu.index} is {gpu.state}." for gpu in node.gpus if gpu.is_faulty]
+        if node.state == "silent":
+            texts.insert(0, "Its agent is silent, so it gets no new jobs.")
+        if node.unknown_workers:
+            texts.append(
+                f"It runs {words.count(node.unknown_workers, 'job')} unknown to the portal."
+            )
+        if node.problem:
+            texts.append(node.problem)
+        if texts:
+            found.append(Problem(node.name, " ".join(texts)))
+    return found

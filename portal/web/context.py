@@ -1,0 +1,22 @@
+from typing import Any
+
+from django.http import HttpRequest
+from django.utils.functional import SimpleLazyObject
+
+from portal.inventory.models import Node
+
+
+def banners(request: HttpRequest) -> dict[str, Any]:
+    """What every page must say about this cluster."""
+
+    def facts() -> dict[str, Any]:
+        nodes = set(
+            Node.objects.filter(retired_at=None).values_list("simulated", "local", "agent_account")
+        )
+        return {
+            "simulated": any(simulated for simulated, _, _ in nodes),
+            "all_simulated": all(simulated for simulated, _, _ in nodes),
+            "shared_account": next((account for _, local, account in nodes if local), ""),
+        }
+
+    return {"banners": SimpleLazyObject(facts)}

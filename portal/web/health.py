@@ -1,0 +1,23 @@
+import threading
+
+from django.contrib.auth.decorators import login_not_required
+from django.db import Error as DatabaseError
+from django.http import HttpRequest, HttpResponse
+
+from portal.inventory.models import Node
+
+# Set while `gpuyard-server up` waits for its local nodes.
+starting = threading.Event()
+
+
+@login_not_required
+def healthz(request: HttpRequest) -> HttpResponse:
+    try:
+        Node.objects.exists()
+    except DatabaseError:
+        return HttpResponse("the database does not answer\n", "text/plain", 503)
+    if starting.is_set():
+        response = HttpResponse("starting\n", "text/plain", 503)
+        response._has_been_logged = True  # type: ignore[attr-defined]  # expected, so no error
+        return response
+    return HttpResponse("ok\n", "text/plain")

@@ -1,0 +1,115 @@
+from django import forms
+from django.contrib import messages
+from django.http import HttpResponse
+from django.shortcuts import get_object_or_404, redirect, render
+from django.views.decorators.cache import never_cache
+from django.views.decorators.http import require_POST
+
+from portal.control import overview
+from portal.inventory import installer, queries, services
+from portal.inventory.models import Gpu, JoinToken, Node
+from portal.jobs.models import Worker
+from portal.telemetry import live
+from portal.web.common import SignedIn, admins_only, portal_url, posted
+
+ENFORCEABLE = {
+    "gpus": (
+        "GPUs",
+        "A job cannot open the other cards.",
+        "Only CUDA_VISIBLE_DEVICES keeps a job to its own.",
+    ),
+    "memory": (
+        "Memory",
+        "A job is killed past its limit.",
+        "Counted when placing jobs, but not limited.",
+    ),
+    "cpus": (
+        "CPUs",
+        "A job is throttled to its share.",
+        "Counted when placing jobs, but not limited.",
+    ),
+    "processes": (
+        "Processes",
+        "Tracked in a cgroup.",
+        "Tracked as descendants of the job's supervisor.",
+    ),
+}
+
+
+class OptionsForm(forms.ModelForm[JoinToken]):
+    class Meta:
+        model = JoinToken
+        fields = ("rack", "trusted")
+
+
+def node_list(request: SignedIn) -> HttpResponse:
+    context = {"overview": overview.current(), "retired": Node.objects.exclude(retired_at=None)}
+    return render(request, "nodes/list.html", context)
+
+
+def detail(request: SignedIn, name: str) -> HttpResponse:
+    node = get_object_or_404(queries.with_gpus(), name=name)
+    holders, samples = overview.holders_by_gpu(), live.latest([node.pk])
+    workers = Worker.objects.filter(node=node, released_at=None).select_related(
+        "attempt__job__owner"
+    )
+    context = {
+        "node": node,
+        "gpus": [
+            overview.gpu_view(node, g, holders.get(g.pk), samples.get(g.uuid))
+            for g in node.gpus.all()
+        ],
+        "workers": workers,
+        "held_cpus": sum(worker.cpus for worker in workers),
+        "held_memory_mib": sum(worker.memory_mib for worker in workers),
+        "enforcement": [
+            (label, what in node.enforced, yes if what in node.enforced else no)
+            for what, (label, yes, no) in ENFORCEABLE.items()
+        ],
+        "form": OptionsForm(initial={"rack": node.rack, "trusted": node.trusted}),
+    }
+    return render(request, "nodes/detail.html", context)
+
+
+@never_cache
+@admins_only
+def add(request: SignedIn) -> HttpResponse:
+    form = OptionsForm(posted(request))
+    context: dict[str, object] = {"form": form}
+    if form.is_valid():
+        invitation, secret = services.invite(request.user, **form.cleaned_data)
+        url = portal_url(request)
+        context |= {
+            "invitation": invitation,
+            "install_command": installer.command(url, secret),
+            "join_command": f"gpuyard-agent join {url} {secret}",
+        }
+    return render(request, "nodes/add.html", context)
+
+
+@require_POST
+@admins_only
+def set_options(request: SignedIn, name: str) -> HttpResponse:
+    node, form = get_object_or_404(Node, name=name), OptionsForm(request.POST)
+    if form.is_valid():
+        services.set_options(node, **form.cleaned_data)
+        messages.success(request, f"Saved {name}.")
+    else:
+        messages.error(
+            request, " ".join(str(error) for errors in form.errors.values() for error in errors)
+        )
+    return redirect("node", name)
+
+
+@require_POST
+@admins_only
+def retire(request: SignedIn, name: str) -> HttpResponse:
+    services.retire(get_object_or_404(Node, name=name))
+    return redirect("node", name)
+
+
+@require_POST
+@admins_only
+def clear_fault(request: SignedIn, name: str, uuid: str) -> HttpResponse:
+    services.clear_fault(get_object_or_404(Gpu, node__name=name, uuid=uuid))
+    return redirect("node", name)

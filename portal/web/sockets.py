@@ -1,0 +1,108 @@
+"""What browsers listen to: the cluster's picture, and a job's output."""
+
+import asyncio
+import json
+from collections.abc import Coroutine
+from importlib import import_module
+from typing import Any
+from urllib.parse import parse_qs, urlsplit
+
+from django.conf import settings
+from django.contrib import auth
+from django.http import HttpRequest, parse_cookie
+
+from agents.logs import Log
+from portal import bus
+from portal.accounts import tokens
+from portal.accounts.models import User
+from portal.control import overview
+from portal.jobs import access, queries
+from portal.jobs.models import Job
+from portal.sockets import Socket, in_thread
+from portal.telemetry.logs import log_of
+
+RECHECK_S = 3.0
+LOG_POLL_S = 0.2
+LOG_TAIL_BYTES = 256 << 10
+CLOSE_FORBIDDEN = 4403
+
+
+class MemberSocket(Socket):
+    """Checks who is asking, and goes on checking: access can end while a socket is open."""
+
+    async def connect(self) -> None:
+        if not await in_thread(self._allowed):
+            return await self.close()
+        await self.accept()
+        self.keep_running(self.stream())
+        return self.keep_running(self._recheck())
+
+    def stream(self) -> Coroutine[Any, Any, None]:
+        raise NotImplementedError
+
+    def allows(self, user: User) -> bool:
+        return True
+
+    async def _recheck(self) -> None:
+        while True:
+            await asyncio.sleep(RECHECK_S)
+            if not await in_thread(self._allowed):
+                return await self.close(CLOSE_FORBIDDEN)
+
+    def _allowed(self) -> bool:
+        secret = tokens.bearer(self.header("authorization"))
+        user = self._session_user() if secret is None else tokens.user_for(secret)
+        return isinstance(user, User) and self.allows(user)
+
+    def _session_user(self) -> object:
+        # A browser sends its cookies whichever site opens the socket.
+        origin = self.header("origin")
+        if (
+            origin
+            and origin != settings.PUBLIC_URL
+            and urlsplit(origin).netloc != self.header("host")
+        ):
+            return None
+        request = HttpRequest()
+        key = parse_cookie(self.header("cookie")).get(settings.SESSION_COOKIE_NAME)
+        request.session = import_module(settings.SESSION_ENGINE).SessionStore(key)
+        return auth.get_user(request)
+
+
+class ClusterSocket(MemberSocket):
+    async def stream(self) -> None:
+        with bus.subscribe(bus.CLUSTER) as pictures:
+            await self.send(await in_thread(lambda: overview.current().message()))
+            while True:
+                await self.send(await pictures.get())
+
+
+class LogSocket(MemberSocket):
+    """Binary frames of output. A text frame gives the offset whenever bytes were skipped."""
+
+    _log: Log
+
+    def allows(self, user: User) -> bool:
+        route: dict[str, int] = self.scope["url_route"]["kwargs"]
+        job = Job.objects.filter(pk=route["job"]).first()
+        if job is None or not access.may_look_inside(user, job):
+            return False
+        if worker := queries.find_worker(job, route["attempt"], route["worker"]):
+            self._log = log_of(worker.key)
+        return worker is not None
+
+    async def stream(self) -> None:
+        wanted = parse_qs(self.scope["query_string"].decode("latin-1")).get("offset", ["0"])[0]
+        offset = int(wanted[:18]) if wanted.isdecimal() else 0
+        while True:
+            start, data = await asyncio.to_thread(self._next, offset)
+            if start > offset:
+                await self.send(json.dumps({"offset": start}))
+            if data:
+                await self.send(bytes_data=data)
+            offset = start + len(data)
+            await asyncio.sleep(LOG_POLL_S)
+
+    def _next(self, offset: int) -> tuple[int, bytes]:
+        """A reader who is far behind, as one who has just arrived, jumps to the tail."""
+        return self._log.read(max(offset, self._log.end() - LOG_TAIL_BYTES), LOG_TAIL_BYTES)

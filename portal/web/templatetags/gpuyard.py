@@ -1,0 +1,125 @@
+from datetime import datetime, timedelta
+from typing import Any
+
+from django import template
+from django.urls import reverse
+from django.utils import timezone
+from django.utils.html import format_html
+
+from gpuyard.units import format_duration
+from portal.control.overview import GpuView
+from portal.jobs.spec import Resources
+from scheduler import words
+
+register = template.Library()
+
+UNKNOWN = "\N{EN DASH}"
+CAUSES = {
+    "short_of_cpus": "Short of CPUs",
+    "short_of_memory": "Short of RAM",
+    "scattered": "Scattered",
+    "over_quota": "Over quota",
+    "wrong_type": "Wrong type",
+}
+
+
+@register.filter
+def when(moment: datetime | None) -> str:
+    """The browser rewrites it in the reader's zone."""
+    if moment is None:
+        return UNKNOWN
+    return format_html(
+        '<time datetime="{}">{}</time>', moment.isoformat(), f"{moment:%b %d, %H:%M:%S %Z}"
+    )
+
+
+@register.filter
+def duration(span: timedelta | float | None) -> str:
+    if span is None:
+        return UNKNOWN
+    return format_duration(span.total_seconds() if isinstance(span, timedelta) else span, parts=2)
+
+
+@register.filter
+def since(moment: datetime) -> str:
+    return duration(timezone.now() - moment)
+
+
+@register.filter
+def memory(mib: float | None) -> str:
+    return UNKNOWN if mib is None else words.memory(mib)
+
+
+@register.filter
+def reading(value: float | None, unit: str) -> str:
+    return UNKNOWN if value is None else f"{value:.0f}{unit}"
+
+
+@register.filter
+def asks_for(resources: Resources) -> str:
+    counts = "/".join(map(str, resources.gpu_counts))
+    if counts == "0":
+        return "CPU only"
+    noun = "GPU" if counts == "1" else "GPUs"
+    what = (
+        f"\N{MULTIPLICATION SIGN} {words.either(resources.gpu_types)}"
+        if resources.gpu_types
+        else noun
+    )
+    return f"{counts} {what}" + (
+        f" on {resources.nodes} nodes" if (resources.nodes or 1) > 1 else ""
+    )
+
+
+@register.filter
+def cause(code: str) -> str:
+    return CAUSES[code]
+
+
+@register.filter
+def get(mapping: Any, key: object) -> Any:
+    return mapping[key]
+
+
+@register.simple_tag
+def badge(state: str) -> str:
+    """The style sheet adds a shape, so that colour is never the only sign."""
+    return format_html('<span class="badge {}">{}</span>', state, str(state).replace("_", " "))
+
+
+@register.filter
+def pairs(mapping: dict[str, Any]) -> list[tuple[str, Any]]:
+    """`.items` in a template would find a user's key of that name first."""
+    return sorted(mapping.items())
+
+
+@register.simple_tag(takes_context=True)
+def nav_link(context: template.RequestContext, name: str, label: str) -> str:
+    url, here = reverse(name), context.request.path
+    current = here.split("/")[1] == url.split("/")[1]
+    return format_html(
+        '<a href="{}" aria-current="{}">{}</a>', url, "page" if current else "false", label
+    )
+
+
+@register.simple_tag
+def gpu_tile(gpu: GpuView, reader: str) -> str:
+    """A tag rather than a template, since a page draws thousands."""
+    what = f"{'MIG instance on ' * gpu.is_mig}GPU {gpu.index}, {gpu.type}"
+    holder, load = gpu.holder, gpu.sample.utilization
+    if holder and not gpu.is_faulty:
+        return format_html(
+            '<a class="gpu held{}" href="{}" data-key="{}" data-gpu="{}" style="--load:{}%" '
+            'title="{}"><span>{}</span><b data-metric="utilization">{}</b></a>',
+            " mine" * (holder.owner == reader),
+            reverse("job", args=[holder.job]),
+            *(gpu.uuid, gpu.uuid, round(load or 0)),
+            f"{what}: #{holder.job} {holder.name}, {holder.owner} in {holder.team}",
+            *(holder.owner, reading(load, "%")),
+        )
+    label = CAUSES[gpu.stranded.cause] if gpu.stranded else gpu.state
+    return format_html(
+        '<div class="gpu {}{}" data-key="{}" title="{}: {}"><span>{}</span><b>{}</b></div>',
+        *(gpu.state, " stranded" * bool(gpu.stranded), gpu.uuid, what, label, label),
+        "" if gpu.state == "free" else "\N{MULTIPLICATION SIGN}",
+    )

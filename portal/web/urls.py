@@ -1,0 +1,50 @@
+from django.contrib.auth import views as auth
+from django.urls import path, reverse_lazy
+
+from portal.web import account, charts, cluster, health, jobs, nodes, people
+
+urlpatterns = [
+    path("", cluster.dashboard, name="dashboard"),
+    path("fragmentation/", cluster.fragmentation, name="fragmentation"),
+    path("queue/", jobs.queue, name="queue"),
+    path("jobs/", jobs.job_list, {"mine": False}, name="jobs"),
+    path("jobs/mine/", jobs.job_list, {"mine": True}, name="my-jobs"),
+    path("jobs/new/", jobs.submit, name="job-new"),
+    path("jobs/<int:pk>/", jobs.detail, name="job"),
+    path("jobs/<int:pk>/copy/", jobs.submit, name="job-copy"),
+    path("jobs/<int:pk>/cancel/", jobs.cancel, name="job-cancel"),
+    path("jobs/<int:pk>/again/", jobs.run_again, name="job-again"),
+    path("jobs/<int:pk>/share/", jobs.share, name="job-share"),
+    path("nodes/", nodes.node_list, name="nodes"),
+    path("add-node/", nodes.add, name="node-add"),
+    path("nodes/<name>/", nodes.detail, name="node"),
+    path("nodes/<name>/options/", nodes.set_options, name="node-options"),
+    path("nodes/<name>/retire/", nodes.retire, name="node-retire"),
+    path("nodes/<name>/gpus/<path:uuid>/clear-fault/", nodes.clear_fault, name="gpu-clear-fault"),
+    path("people/", people.people, name="people"),
+    path("people/add-team/", people.edit_team, name="team-add"),
+    path("people/add-user/", people.edit_user, name="user-add"),
+    path("people/teams/<name>/", people.edit_team, name="team-edit"),
+    path("people/users/<username>/", people.edit_user, name="user-edit"),
+    path("people/users/<username>/invite/", people.invite, name="user-invite"),
+    path("account/", account.account, name="account"),
+    path("account/password/", account.password, name="password"),
+    path("account/tokens/<int:pk>/revoke/", account.revoke_token, name="token-revoke"),
+    path("charts/cluster/", charts.cluster, name="cluster-chart"),
+    path("charts/nodes/<name>/", charts.node, name="node-chart"),
+    path("charts/jobs/<int:pk>/", charts.job, name="job-chart"),
+    path(f"charts/plotly-{charts.PLOTLY_VERSION}.js", charts.plotly, name="plotly"),
+    path("sign-in/", auth.LoginView.as_view(template_name="account/sign_in.html"), name="sign-in"),
+    path("sign-in/<int:pk>/<token>/", account.sign_in_by_link, name="sign-in-link"),
+    path("sign-out/", auth.LogoutView.as_view(), name="sign-out"),
+    path(
+        "welcome/<uidb64>/<token>/",
+        auth.PasswordResetConfirmView.as_view(
+            template_name="account/password.html",
+            post_reset_login=True,
+            success_url=reverse_lazy("dashboard"),
+        ),
+        name="invitation",
+    ),
+    path("healthz", health.healthz),
+]

@@ -1,0 +1,37 @@
+import { localizeTimes } from "./times.js";
+
+localizeTimes(document);
+document.querySelector("[aria-invalid=true]")?.focus();
+if (document.querySelector("[data-live]")) import("./live.js");
+if (document.querySelector("[data-charts]")) import("./charts.js");
+if (document.getElementById("log")) import("./log.js");
+
+document.addEventListener("submit", (event) => {
+  const question = event.target.dataset.confirm;
+  if (question && !confirm(question)) event.preventDefault();
+});
+
+document.addEventListener("click", async ({ target }) => {
+  if (!target.matches("[data-copy]")) return;
+  const text = target.previousElementSibling;
+  getSelection().selectAllChildren(text);
+  // There is no clipboard API over plain HTTP.
+  if (navigator.clipboard) await navigator.clipboard.writeText(text.textContent);
+  else document.execCommand("copy");
+  target.textContent = "Copied";
+});
+
+document.addEventListener("change", async ({ target }) => {
+  const file = target.dataset.loadInto && target.files[0];
+  if (!file) return;
+  target.setCustomValidity("");
+  try {
+    if (file.size > 2 ** 20) throw new Error("it is larger than 1 MiB");
+    const bytes = new Uint8Array(await file.arrayBuffer());
+    const encoding = { "255,254": "utf-16le", "254,255": "utf-16be" }[bytes.slice(0, 2).join()] ?? "utf-8";
+    document.getElementById(target.dataset.loadInto).value = new TextDecoder(encoding, { fatal: true }).decode(bytes);
+  } catch (error) {
+    target.setCustomValidity(`Cannot load this file: ${error instanceof TypeError ? "it is not UTF-8" : error.message}.`);
+    target.reportValidity();
+  }
+});

@@ -1,0 +1,53 @@
+/** Whether the reader has selected text in this node. */
+export function isSelected(node) {
+  const selection = getSelection();
+  return !selection.isCollapsed && selection.getRangeAt(0).intersectsNode(node);
+}
+
+/** Make `live` look like `fresh` by changing only what differs, so focus, scroll and selection stay. */
+export function morph(live, fresh) {
+  if (live.isEqualNode(fresh)) return;
+  if (live.nodeType !== Node.ELEMENT_NODE) {
+    if (!isSelected(live)) live.nodeValue = fresh.nodeValue;
+    return;
+  }
+  for (const name of new Set([...live.getAttributeNames(), ...fresh.getAttributeNames()])) {
+    if (name === "open") continue; // the reader's own choice
+    const value = fresh.getAttribute(name);
+    if (value === null) live.removeAttribute(name);
+    else if (value !== live.getAttribute(name)) live.setAttribute(name, value);
+  }
+  morphChildren(live, fresh);
+}
+
+function morphChildren(live, fresh) {
+  const [old, wanted] = [byIdentity(live), byIdentity(fresh)];
+  for (const [identity, child] of old) {
+    if (!wanted.has(identity) && !isSelected(child)) child.remove();
+  }
+  let next = live.firstChild;
+  for (const [identity, child] of wanted) {
+    const kept = old.get(identity);
+    if (!kept) {
+      live.insertBefore(child, next);
+      continue;
+    }
+    // Moving a node drops its focus and selection, so such a one stays where it is.
+    if (kept === next || kept.contains(document.activeElement) || isSelected(kept)) next = kept.nextSibling;
+    else live.insertBefore(kept, next);
+    morph(kept, child);
+  }
+}
+
+/** A child is known by its key, or else by its kind and its place after the last key. */
+function byIdentity(parent) {
+  const children = new Map();
+  let [anchor, seen] = ["", {}];
+  for (const child of [...parent.childNodes]) {
+    const key = child.dataset?.key ?? (child.id || undefined);
+    if (key !== undefined) [anchor, seen] = [key, {}];
+    seen[child.nodeName] = (seen[child.nodeName] ?? 0) + 1;
+    children.set(`${anchor} ${child.nodeName} ${seen[child.nodeName]}`, child);
+  }
+  return children;
+}

@@ -1,0 +1,12 @@
+const clock = { month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", second: "2-digit", hourCycle: "h23" };
+const thisYear = new Intl.DateTimeFormat(undefined, clock);
+const otherYear = new Intl.DateTimeFormat(undefined, { ...clock, year: "numeric" });
+const inFull = new Intl.DateTimeFormat(undefined, { dateStyle: "full", timeStyle: "long" });
+
+export function localizeTimes(root) {
+  for (const element of root.querySelectorAll("time")) {
+    const moment = new Date(element.dateTime);
+    element.textContent = (moment.getFullYear() === new Date().getFullYear() ? thisYear : otherYear).format(moment);
+    element.title = inFull.format(moment);
+  }
+}
