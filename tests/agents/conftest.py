@@ -1,0 +1,68 @@
+import secrets
+
+import pytest
+
+from agents.devices.simulated import SimulatedBackend
+from agents.journal import current_boot_id
+from agents.orders import Rules
+from agents.protocol import Assignment, Desired, Launch
+from agents.workers import Workers
+from tests.support.waiting import wait_for
+
+
+def launch(**changes):
+    fields = {"job_id": 7, "attempt": 1, "command": "true", "script": "", "args": (), "env": {}}
+    fields |= {"workdir": "/", "account": "", "gpus": (), "cpus": 1, "memory_mib": 1024}
+    fields |= {"time_limit_s": None, "grace_s": 0.3, "log_cap_bytes": 1 << 20, "rank": 0}
+    fields |= {"nodes": ("n",), "master_address": "127.0.0.1", "master_port": 20000}
+    return Launch(**fields | changes)
+
+
+class Node:
+    """The agent's side of real supervisors, with the test in the portal's place."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.rules = Rules("n", as_own_account=True)
+        self.reading = SimulatedBackend("n", "a100", 2, 1024).read({})
+        self.restart()
+
+    def restart(self, boot_id=None):
+        self.workers = Workers(self.folder, self.rules, boot_id or current_boot_id())
+
+    def want(self, *assignments, forget=()):
+        desired = Desired(acknowledged=0, workers=assignments, forget=forget)
+        self.workers.converge(desired, self.reading)
+
+    def start(self, command="", **changes):
+        key = secrets.token_hex(16)
+        self.want(Assignment(key=key, launch=launch(command=command, **changes)))
+        return key
+
+    def stop(self, key):
+        self.want(Assignment(key=key, stop=True))
+
+    def report(self, key):
+        return next(report for report in self.workers.reports() if report.key == key)
+
+    def ended(self, key):
+        wait_for(lambda: self.report(key).ended_at)
+        return self.report(key)
+
+    def output(self, key):
+        return b"".join(path.read_bytes() for path in sorted((self.folder / key / "log").glob("*")))
+
+    def run(self, command="", **changes):
+        key = self.start(command, **changes)
+        return self.ended(key), self.output(key).decode()
+
+
+@pytest.fixture
+def node(tmp_path):
+    made = Node(tmp_path / "workers")
+    yield made
+    keys = tuple(report.key for report in made.workers.reports())
+    for key in keys:
+        made.stop(key)
+        made.ended(key)
+    made.want(forget=keys)

@@ -1,0 +1,37 @@
+import os
+import shutil
+from importlib.util import find_spec
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+from tests.support.paths import DATA
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+NEEDS = {
+    "browser": (lambda: shutil.which("chromium"), "Chromium on the PATH"),
+    "compiler": (lambda: shutil.which("cc"), "a C compiler"),
+    "compose": (lambda: shutil.which("docker-compose"), "docker-compose on the PATH"),
+    "data": (DATA.is_dir, "the public data sets"),
+    "registry": (lambda: True, "a package index"),
+    "root": (lambda: os.geteuid() == 0 and Path("/sys/fs/cgroup").is_dir(), "root, and cgroups"),
+    "torch": (lambda: find_spec("torch"), "PyTorch (.venv/bin/pip install torch)"),
+}
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("needs"):
+        for present, what in map(NEEDS.get, mark.args):
+            if not present():
+                pytest.skip(f"needs {what}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.getenv("CI"):
+        report.outcome, report.longrepr = "failed", f"CI allows no skip: {report.longrepr}"
+    return report

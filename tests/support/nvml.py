@@ -1,0 +1,45 @@
+import subprocess
+from pathlib import Path
+
+
+class StubDriver:
+    """Builds nvml_stub.c, and writes what it answers."""
+
+    def __init__(self, folder, *flags):
+        self.folder, self.count = folder, 0
+        folder.mkdir()
+        source = Path(__file__).with_name("nvml_stub.c")
+        command = ["cc", "-shared", "-fPIC", *flags, "-o", folder / "libnvidia-ml.so.1", source]
+        subprocess.run(command, check=True)
+        self.env = {"LD_LIBRARY_PATH": str(folder), "NVML_STUB": str(folder)}
+        self.set(0, count=0)
+
+    def set(self, handle, **values):
+        (self.folder / str(handle)).mkdir(exist_ok=True)
+        for name, value in values.items():
+            path = self.folder / str(handle) / name
+            if value is None:
+                path.unlink(missing_ok=True)
+            else:
+                path.with_suffix(".new").write_text(str(value))
+                path.with_suffix(".new").replace(path)
+
+    def card(self, uuid, **values):
+        self.count += 1
+        usual = {"name": "NVIDIA A100-SXM4-80GB", "minor": self.count, "bus": self.count}
+        usual |= {
+            "total": 80 << 30,
+            "used": 1 << 30,
+            "utilization": 5,
+            "temperature": 40,
+            "power_mw": 61500,
+        }
+        self.set(self.count, uuid=uuid, **usual | values)
+        self.set(0, count=self.count)
+        return self.count
+
+    def three_unlike_orders(self):
+        """By index A, B, C; by PCI address B, C, A; by minor number C, A, B."""
+        self.card("GPU-A", bus=0xB0, minor=201, utilization=10, name="Tesla T4")
+        self.card("GPU-B", bus=0x10, minor=202, utilization=20)
+        self.card("GPU-C", bus=0x50, minor=200, utilization=30)

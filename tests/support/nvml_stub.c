@@ -1,0 +1,94 @@
+/* A stand-in for libnvidia-ml.so.1, so that tests can drive the real pynvml.
+ * Each value is the file $NVML_STUB/<handle>/<name>. A missing file is "Not Supported".
+ * Card i has the handle i + 1, and its MIG instance j has 100 * (i + 1) + j. */
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { OK = 0, UNSUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, LOST = 15 };
+typedef unsigned long long u64;
+typedef struct { char legacy[16]; unsigned domain, bus, device, id, subsystem; char text[32]; } Pci;
+typedef struct { unsigned pid; u64 used; unsigned gpu_instance, compute_instance; } Process;
+
+static int load(long handle, const char *name, char *out, unsigned size) {
+    char path[1024];
+    snprintf(path, sizeof path, "%s/%ld/%s", getenv("NVML_STUB"), handle, name);
+    FILE *file = fopen(path, "r");
+    if (!file) return UNSUPPORTED;
+    out[fread(out, 1, size - 1, file)] = 0;
+    fclose(file);
+    return OK;
+}
+
+static int text(long handle, const char *name, char *out, unsigned size) {
+    char fault[16];
+    while (load(handle, "fault", fault, sizeof fault) == OK) {
+        if (!strcmp(fault, "lost")) return LOST;
+        if (!strcmp(fault, "crash")) raise(SIGSEGV);
+        usleep(50000); /* hang */
+    }
+    return load(handle, name, out, size);
+}
+
+static int wide(long handle, const char *name, u64 *out) {
+    char digits[32];
+    int result = text(handle, name, digits, sizeof digits);
+    if (result == OK) *out = strtoull(digits, NULL, 10);
+    return result;
+}
+
+static int number(long handle, const char *name, unsigned *out) {
+    u64 value = 0;
+    int result = wide(handle, name, &value);
+    *out = value;
+    return result;
+}
+
+static int of_link(long handle, const char *name, unsigned link, unsigned *out) {
+    char numbered[32];
+    snprintf(numbered, sizeof numbered, "%s%u", name, link);
+    return number(handle, numbered, out);
+}
+
+int nvmlInitWithFlags(unsigned flags) { unsigned error; number(0, "init_error", &error); return error; }
+int nvmlSystemGetDriverVersion(char *out, unsigned size) { strcpy(out, "550.54"); return OK; }
+int nvmlDeviceGetCount_v2(unsigned *out) { return number(0, "count", out); }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *out) { *out = index + 1; return OK; }
+int nvmlDeviceGetUUID(long h, char *out, unsigned size) { return text(h, "uuid", out, size); }
+int nvmlDeviceGetName(long h, char *out, unsigned size) { return text(h, "name", out, size); }
+int nvmlDeviceGetMinorNumber(long h, unsigned *out) { return number(h, "minor", out); }
+int nvmlDeviceGetPciInfo_v3(long h, Pci *out) { return number(h, "bus", &out->bus); }
+int nvmlDeviceGetTemperature(long h, unsigned sensor, unsigned *out) { return number(h, "temperature", out); }
+int nvmlDeviceGetPowerUsage(long h, unsigned *out) { return number(h, "power_mw", out); }
+int nvmlDeviceGetUtilizationRates(long h, unsigned *out) { return number(h, "utilization", out); }
+int nvmlDeviceGetMemoryInfo(long h, u64 *out) { wide(h, "used", out + 2); return wide(h, "total", out); }
+int nvmlDeviceGetMigMode(long h, unsigned *now, unsigned *pending) { return number(h, "mig", now); }
+int nvmlDeviceGetMaxMigDeviceCount(long h, unsigned *out) { *out = 7; return OK; }
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(long h, unsigned link, Pci *out) { return of_link(h, "link", link, &out->bus); }
+int nvmlDeviceGetNvLinkRemoteDeviceType(long h, unsigned link, unsigned *out) { return of_link(h, "link_kind", link, out); }
+
+int nvmlDeviceGetNvLinkState(long h, unsigned link, unsigned *out) {
+    int result = of_link(h, "link", link, out);
+    *out = result == OK;
+    return result;
+}
+
+int nvmlDeviceGetMigDeviceHandleByIndex(long h, unsigned index, long *out) {
+    char uuid[96];
+    *out = 100 * h + index;
+    return load(*out, "uuid", uuid, sizeof uuid) == OK ? OK : NOT_FOUND;
+}
+
+#ifndef OLD_DRIVER /* without the call, pynvml raises NVMLLibraryMismatchError */
+int nvmlDeviceGetComputeRunningProcesses_v3(long h, unsigned *count, Process *out) {
+    unsigned pid;
+    *count = number(h, "pid", &pid) == OK;
+    if (!*count) return OK;
+    if (!out) return TOO_SMALL;
+    out->pid = pid;
+    if (wide(h, "pid_used", &out->used) != OK) out->used = -1; /* "not available" */
+    return OK;
+}
+#endif
