@@ -18,6 +18,7 @@ NEEDS = {
     "data": (DATA.is_dir, "the public data sets"),
     "registry": (lambda: True, "a package index"),
     "root": (lambda: os.geteuid() == 0 and Path("/sys/fs/cgroup").is_dir(), "root, and cgroups"),
+    "services": (lambda: shutil.which("redis-server"), "PostgreSQL and Redis"),
     "torch": (lambda: find_spec("torch"), "PyTorch (.venv/bin/pip install torch)"),
 }
 

@@ -12,6 +12,9 @@ validate_name = RegexValidator(
     r"^[A-Za-z0-9][A-Za-z0-9._-]*\Z",
     "Use letters, digits, '.', '_' and '-', and begin with a letter or digit.",
 )
+validate_username = RegexValidator(
+    r"^\w[\w.@+-]*\Z", "Use letters, digits and . @ + _ -, and begin with a letter or digit."
+)
 
 
 def validate_unix_account(name: str) -> None:
@@ -57,6 +60,7 @@ class Team(models.Model):
 
 
 class User(AbstractUser):
+    username = models.CharField(max_length=150, unique=True, validators=[validate_username])
     is_admin = models.BooleanField(
         "admin", default=False, help_text="Manages people and nodes, and sees every job."
     )

@@ -1,5 +1,6 @@
 """The submission form. It only turns what was typed into a submission; the checks are shared."""
 
+import json
 import re
 import shlex
 import uuid
@@ -45,13 +46,23 @@ def _variables(text: str) -> dict[str, str]:
         )
         if not equals:
             raise ValueError(f"Line {number}: write NAME=value.")
-        quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
-        variables[name] = value[1:-1] if quoted else value
+        variables[name] = _unquoted(value)
     return variables
 
 
+def _unquoted(value: str) -> str:
+    """Double quotes allow escapes such as \\n."""
+    if len(value) < 2 or value[0] != value[-1] or value[0] not in "'\"":
+        return value
+    try:
+        return str(json.loads(value))
+    except ValueError:
+        return value[1:-1]
+
+
 def _variable_line(name: str, value: str) -> str:
-    return f'{name}="{value}"' if value != value.strip(" \t'\"") else f"{name}={value}"
+    plain = value.isprintable() and value == value.strip(" '\"")
+    return f"{name}={value if plain else json.dumps(value)}"
 
 
 class JobForm(forms.Form):

@@ -30,7 +30,6 @@ class UserForm(forms.ModelForm[User]):
         model = User
         fields = ("username", "teams", "unix_account", "max_gpus", "is_admin", "is_active")
         help_texts: ClassVar = {
-            "username": "",
             "is_active": "Without it they cannot sign in, and their tokens stop working.",
         }
 

@@ -1,0 +1,54 @@
+# The portal on PostgreSQL and Redis. Agents run on the GPU nodes. See docs/admins.md.
+name: gpuyard
+
+x-portal: &portal
+  build: .
+  restart: unless-stopped
+  environment:
+    DATABASE_URL: postgresql://gpuyard:${POSTGRES_PASSWORD:?put one in .env}@postgres/gpuyard
+    REDIS_URL: redis://redis/0
+    GPUYARD_PUBLIC_URL: ${GPUYARD_PUBLIC_URL:-http://127.0.0.1:8000}
+  volumes:
+    - data:/data
+  depends_on:
+    postgres:
+      condition: service_healthy
+    redis:
+      condition: service_started
+
+services:
+  postgres:
+    image: postgres:15
+    restart: unless-stopped
+    environment:
+      POSTGRES_USER: gpuyard
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?put one in .env}
+    volumes:
+      - postgres:/var/lib/postgresql/data
+    healthcheck:
+      test: pg_isready -h 127.0.0.1 -U gpuyard
+      interval: 3s
+      retries: 20
+
+  redis:
+    image: redis:7
+    restart: unless-stopped
+    command: [redis-server, --save, ""] # it holds nothing that must survive
+
+  web:
+    <<: *portal
+    command: web --host 0.0.0.0
+    ports:
+      - 127.0.0.1:8000:8000
+
+  worker:
+    <<: *portal
+    command: worker
+
+  beat:
+    <<: *portal
+    command: beat
+
+volumes:
+  data:
+  postgres:

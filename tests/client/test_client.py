@@ -1,0 +1,30 @@
+import httpx
+import pytest
+
+from gpuyard import Client, GpuyardError, client, config
+
+
+def test_a_submission_that_timed_out_is_retried_under_the_same_key(monkeypatch):
+    keys = []
+
+    def portal(request):
+        keys.append(request.headers["Idempotency-Key"])
+        if len(keys) == 1:
+            raise httpx.ReadTimeout("stored, but the answer was lost")
+        return httpx.Response(201, json={"id": 1})
+
+    monkeypatch.setattr(client, "RETRY_PAUSES_S", (0,))
+    monkeypatch.setattr(httpx.HTTPTransport, "handle_request", lambda _, request: portal(request))
+    with Client("http://127.0.0.1:9", "token") as made:
+        made.submit("true")
+        made.submit("true")
+    assert keys[0] == keys[1] != keys[2]
+
+
+def test_a_saved_token_is_private_and_goes_to_its_own_portal_only(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    config.save("http://127.0.0.1:1", "token")
+    assert config.path().stat().st_mode & 0o777 == 0o600
+    assert config.resolve(None, None) == ("http://127.0.0.1:1", "token")
+    with pytest.raises(GpuyardError, match="Not signed in"):
+        config.resolve("http://127.0.0.1:2", None)

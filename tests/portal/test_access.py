@@ -1,0 +1,168 @@
+"""Every route, as owner, teammate, outsider, admin and anonymous."""
+
+import pytest
+from django.db import transaction
+from django.urls import URLResolver, get_resolver, resolve, reverse
+from rest_framework.test import APIClient
+
+from portal.accounts import tokens
+from portal.jobs import services as jobs
+from tests.portal.conftest import body
+
+SECRET = "s3cr3t"
+MEMBERS = {"owner", "teammate", "outsider", "admin"}
+EVERYONE = {*MEMBERS, "anonymous"}
+INSIDE = CANCELLERS = {"owner", "admin"}
+OWNER, ADMIN, NOBODY = {"owner"}, {"admin"}, set()
+
+PAGES = (
+    "",
+    "fragmentation/",
+    "queue/",
+    "jobs/",
+    "jobs/mine/",
+    "jobs/new/",
+    "jobs/{job}/",
+    "nodes/",
+)
+PAGES += ("nodes/n1/", "people/", "account/", "account/password/", "charts/cluster/")
+PAGES += ("charts/nodes/n1/", "charts/jobs/{job}/", "{plotly}")
+READS = ("jobs/", "jobs/{job}/", "nodes/", "nodes/n1/", "teams/", "teams/vision/", "users/")
+READS += ("users/owner/", "tokens/", "me/", "cluster/", "usage.csv", "schema/", "docs/")
+ADMIN_PAGES = (
+    "add-node/",
+    "people/add-team/",
+    "people/add-user/",
+    "people/teams/vision/",
+    "people/users/owner/",
+)
+ROUTES = [
+    *(("GET", page, None, MEMBERS) for page in PAGES),
+    *(("GET", f"api/v1/{path}", None, MEMBERS) for path in READS),
+    *(("GET", page, None, ADMIN) for page in ADMIN_PAGES),
+    *(
+        ("POST", page, {"name": "x", "weight": 1, "guaranteed_gpus": 0, "username": "x"}, ADMIN)
+        for page in ADMIN_PAGES
+    ),
+    ("GET", "healthz", None, EVERYONE),
+    ("GET", "sign-in/", None, EVERYONE),
+    ("GET", "welcome/MQ/bad/", None, EVERYONE),
+    ("GET", "jobs/{job}/copy/", None, INSIDE),
+    ("POST", "jobs/new/", {"command": "true"}, MEMBERS),
+    ("POST", "jobs/{job}/cancel/", {}, CANCELLERS),
+    ("POST", "jobs/{job}/again/", {}, OWNER),
+    ("POST", "jobs/{job}/share/", {"share": "yes"}, OWNER),
+    ("POST", "nodes/n1/options/", {"rack": "r"}, ADMIN),
+    ("POST", "nodes/n1/retire/", {}, ADMIN),
+    ("POST", "nodes/n1/gpus/{gpu}/clear-fault/", {}, ADMIN),
+    ("POST", "people/users/owner/invite/", {}, ADMIN),
+    ("POST", "account/", {"name": "t"}, MEMBERS),
+    ("POST", "account/tokens/{token}/revoke/", {}, OWNER),
+    ("GET", "api/v1/jobs/{job}/log/", None, INSIDE),
+    ("POST", "api/v1/jobs/", {"command": "true"}, MEMBERS),
+    ("PATCH", "api/v1/jobs/{job}/", {"share_with_team": True}, OWNER),
+    ("POST", "api/v1/jobs/{job}/cancel/", {}, CANCELLERS),
+    ("POST", "api/v1/jobs/{job}/rerun/", {}, OWNER),
+    ("PATCH", "api/v1/nodes/n1/", {"trusted": False}, ADMIN),
+    ("POST", "api/v1/nodes/n1/retire/", {}, ADMIN),
+    ("POST", "api/v1/nodes/n1/gpus/{gpu}/clear-fault/", {}, ADMIN),
+    ("POST", "api/v1/teams/", {"name": "new"}, ADMIN),
+    ("PUT", "api/v1/teams/vision/", {"name": "vision", "max_gpus": 9}, ADMIN),
+    ("DELETE", "api/v1/teams/speech/", None, ADMIN),
+    ("POST", "api/v1/users/", {"username": "new"}, ADMIN),
+    ("PATCH", "api/v1/users/owner/", {"is_admin": True}, ADMIN),
+    ("POST", "api/v1/tokens/", {"name": "t"}, MEMBERS),
+    ("DELETE", "api/v1/tokens/{token}/", None, OWNER),
+    ("POST", "api/v1/join-tokens/", {}, ADMIN),
+    ("POST", "api/v1/agent/join/", {"name": "n9"}, NOBODY),
+    ("GET", "api/v1/agent/install.sh", None, NOBODY),
+]
+TESTED_APART = ("/sign-in/1/bad/", "/sign-out/")  # in test_people
+
+
+@pytest.fixture
+def names(lab):
+    agent = lab.agent()
+    job = lab.submit(command=f"echo {SECRET}", env={"KEY": SECRET}, workdir=f"/{SECRET}", retries=1)
+    agent.end(
+        job, None, "launch_error", detail=f"Cannot use /{SECRET}.", logs=[(0, SECRET.encode())]
+    )
+    token = tokens.issue(lab.owner, "old")[0]
+    return {
+        "job": job.pk,
+        "gpu": agent.devices[0].uuid,
+        "token": token.pk,
+        "plotly": reverse("plotly")[1:],
+    }
+
+
+def ask(lab, who, method, path, data=None):
+    way_in = lab.api if path.startswith("api/") else lab.browser
+    client = APIClient() if who == "anonymous" else way_in(getattr(lab, who))
+    return getattr(client, method.lower())(f"/{path}", data, headers={"Accept-Encoding": "gzip"})
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "data", "allowed"), ROUTES, ids=[f"{r[0]} /{r[1]}" for r in ROUTES]
+)
+def test_a_route_lets_in_exactly_who_it_should(lab, names, method, path, data, allowed):
+    for who in sorted(EVERYONE):
+        with transaction.atomic():
+            response = ask(lab, who, method, path.format(**names), data)
+            transaction.set_rollback(True)
+        turned_away = response.status_code in (401, 403, 404) or response.get(
+            "Location", ""
+        ).startswith("/sign-in/")
+        assert turned_away == (who not in allowed), who
+        assert turned_away or response.status_code < 400, who
+        if who not in INSIDE:
+            assert SECRET.encode() not in (
+                body(response) if response.streaming else response.content
+            ), who
+
+
+def test_the_table_above_has_every_route():
+    def views(patterns):
+        for pattern in patterns:
+            yield from (
+                views(pattern.url_patterns)
+                if isinstance(pattern, URLResolver)
+                else [pattern.callback]
+            )
+
+    fill = {"job": 1, "gpu": "g", "token": 1, "plotly": reverse("plotly")[1:]}
+    paths = [*(f"/{path.format(**fill)}" for _, path, _, _ in ROUTES), *TESTED_APART]
+    assert set(views(get_resolver().url_patterns)) == {resolve(path).func for path in paths}
+
+
+@pytest.mark.parametrize(
+    "path", ["jobs/{job}/", "jobs/{job}/copy/", "api/v1/jobs/{job}/", "api/v1/jobs/{job}/log/"]
+)
+def test_sharing_opens_a_job_to_its_team_and_no_further(lab, names, path):
+    def sees(who):
+        response = ask(lab, who, "GET", path.format(**names))
+        return SECRET.encode() in (body(response) if response.streaming else response.content)
+
+    assert {who for who in EVERYONE if sees(who)} == INSIDE
+    lab.api().patch(f"/api/v1/jobs/{names['job']}/", {"share_with_team": True})
+    assert {who for who in EVERYONE if sees(who)} == {*INSIDE, "teammate"}
+    assert ask(lab, "teammate", "POST", f"api/v1/jobs/{names['job']}/cancel/").status_code == 403
+
+
+def test_every_member_sees_who_holds_which_gpu(lab):
+    lab.agent()
+    job = lab.submit(name="<b>train</b>")
+    assert lab.api(lab.outsider).get("/api/v1/nodes/").json()["results"][0]["gpus"][0]["jobs"] == [
+        job.pk
+    ]
+    assert "&lt;b&gt;train&lt;/b&gt;, owner in vision" in lab.browser(lab.outsider).get("/").text
+
+
+def test_a_cookie_alone_cannot_write(lab):
+    lab.agent()
+    job = jobs.submit(lab.owner, {"command": "true"})
+    forged = APIClient(enforce_csrf_checks=True)
+    forged.force_login(lab.owner)
+    assert {
+        forged.post(f"{start}/jobs/{job.pk}/cancel/").status_code for start in ("", "/api/v1")
+    } == {403}
