@@ -1,5 +1,4 @@
 # The portal on PostgreSQL and Redis. Agents run on the GPU nodes. See docs/admins.md.
-name: gpuyard
 
 x-portal: &portal
   build: .
