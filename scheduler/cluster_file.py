@@ -69,8 +69,9 @@ def _load(data: bytes) -> dict[str, Any]:
         text = data.decode("utf-16" if utf16 else "utf-8-sig")
     except UnicodeDecodeError:
         text = data.decode("cp1252", errors="replace")
+    text = re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
     try:
-        return _lower_keys(tomllib.loads(re.sub(r"\r\n?", "\n", text)))
+        return _lower_keys(tomllib.loads(text))
     except (ValueError, RecursionError) as error:
         raise ClusterFileError(f"not valid TOML: {error}") from None
 
@@ -113,6 +114,14 @@ def _value(table: dict[str, Any], key: str, default: object = None) -> object:
     return value
 
 
+def _number(table: dict[str, Any], key: str, default: float | None) -> object:
+    """A number in quotes is still one."""
+    value = _value(table, key, default)
+    if isinstance(value, str) and re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,2})?", value):
+        return float(value) if "." in value else int(value)
+    return value
+
+
 def _name(table: dict[str, Any], key: str) -> str:
     value = _value(table, key)
     if not isinstance(value, str) or not NAME.fullmatch(value.strip()):
@@ -123,7 +132,7 @@ def _name(table: dict[str, Any], key: str) -> str:
 
 
 def _whole(table: dict[str, Any], key: str, low: int, high: int, default: int | None = None) -> int:
-    value = _value(table, key, default)
+    value = _number(table, key, default)
     if type(value) is not int or not low <= value <= high:
         raise ClusterFileError(
             f"{key} must be a whole number from {low} to {high:,}, not {value!r}"
@@ -132,7 +141,7 @@ def _whole(table: dict[str, Any], key: str, low: int, high: int, default: int | 
 
 
 def _positive(table: dict[str, Any], key: str, default: float | None = None) -> float:
-    value = _value(table, key, default)
+    value = _number(table, key, default)
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= 1e6:
         raise ClusterFileError(f"{key} must be a number above 0 and up to a million, not {value!r}")
     return float(value)

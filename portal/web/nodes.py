@@ -1,3 +1,5 @@
+from urllib.parse import urlsplit
+
 from django import forms
 from django.contrib import messages
 from django.http import HttpResponse
@@ -81,6 +83,7 @@ def add(request: SignedIn) -> HttpResponse:
         url = portal_url(request)
         context |= {
             "invitation": invitation,
+            "loopback": urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1"),
             "install_command": installer.command(url, secret),
             "join_command": f"gpuyard-agent join {url} {secret}",
         }

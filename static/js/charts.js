@@ -3,6 +3,7 @@ const COLOURS = ["#3b6cf0", "#d98a00", "#8b94a7", "#1fa463", "#a25ae6", "#e0504f
 const DASHES = ["solid", "dot", "dash"];
 const section = document.querySelector("[data-charts]");
 const period = section.querySelector("[data-period]");
+const legend = section.querySelector("[data-legend]"); // shared by charts of the same lines
 let lines = [];
 let fetchedAt = 0;
 
@@ -36,7 +37,7 @@ function draw(chart) {
     font: { color: ink, size: 11, family: getComputedStyle(section).fontFamily },
     hovermode: "x unified",
     hoverlabel: { bgcolor: getComputedStyle(section).backgroundColor },
-    showlegend: !empty && own.length > 1 && own.length <= 8,
+    showlegend: !empty && own.length > 1 && !legend,
     legend: { orientation: "h", y: 1, yanchor: "bottom", font: { size: 10 } },
     xaxis: { type: "date", showgrid: false, visible: !empty, nticks: 5 },
     yaxis: { gridcolor: grid, zerolinecolor: grid, range: [0, top * 1.05], fixedrange: true, visible: !empty, hoverformat: ".1~f" },
@@ -45,7 +46,23 @@ function draw(chart) {
   Plotly.react(chart, traces, layout, { displayModeBar: false, responsive: true });
 }
 
-const drawAll = () => section.querySelectorAll("[data-chart]").forEach(draw);
+function drawLegend() {
+  const labels = lines.filter((line) => line.chart === lines[0].chart).map((line) => line.label);
+  if (labels.length < 2 || labels.length > 16 || legend.children.length === labels.length) return;
+  legend.replaceChildren(
+    ...labels.map((label, index) => {
+      const [item, sample] = [document.createElement("li"), document.createElement("i")];
+      sample.style.borderTop = `2px ${["solid", "dotted", "dashed"][index % DASHES.length]} ${COLOURS[index % COLOURS.length]}`;
+      item.append(sample, label);
+      return item;
+    }),
+  );
+}
+
+function drawAll() {
+  section.querySelectorAll("[data-chart]").forEach(draw);
+  if (legend) drawLegend();
+}
 
 async function refresh() {
   const wanted = period?.value ?? "";

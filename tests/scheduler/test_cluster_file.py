@@ -19,6 +19,7 @@ def test_a_count_numbers_the_nodes():
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
         CLEAN.encode("cp1252"),
+        CLEAN.replace("= 2", '=\N{NO-BREAK SPACE}"2"').encode(),
         CLEAN.replace("nodes", "Nodes").replace("gpus", "GPUs").replace("a100", "A100").encode(),
     ],
 )

@@ -37,7 +37,6 @@ WORKLOADS: dict[str, list[dict[str, object]]] = {
         {"name": "policy", "gpus": 2, "gpu_types": ["rtx-4090", "v100"]},
     ],
 }
-KEEP_WAITING = 5
 
 
 def set_up() -> list[User]:
@@ -57,13 +56,15 @@ def set_up() -> list[User]:
 
 
 def feed(users: list[User]) -> None:
+    """Each user submits again as soon as none of their jobs waits."""
     script = f"#!{sys.executable} -S\n{Path(__file__).with_name('train.py').read_text()}"
     while True:
         try:
-            if Job.objects.filter(state=State.QUEUED, owner__in=users).count() < KEEP_WAITING:
-                _submit(random.choice(users), script)
+            user = random.choice(users)
+            if Job.objects.filter(state=State.QUEUED, owner=user).exists():
+                time.sleep(0.5)
             else:
-                time.sleep(2)
+                _submit(user, script)
         except (ValidationError, DatabaseError) as error:  # an admin may have lowered a cap
             logger.warning("A demo job was refused: %s", error)
             close_old_connections()
