@@ -77,9 +77,8 @@ def main() -> None:
         time.sleep(IDLE_S)
         busy_s = sum(sum(part.cpu_times()[:2]) for part in parts) - busy_before
         server_mb, *agent_mb = (part.memory_info().rss / 1e6 for part in parts)
-    print(
-        f"submit to process start  median {median(delays):.3f} s, p95 {quantiles(delays, n=20)[-1]:.3f} s"
-    )
+    slow = quantiles(delays, n=20)[-1]
+    print(f"submit to process start  median {median(delays):.3f} s, p95 {slow:.3f} s")
     print(f"bare Python launcher     median {median(floors):.3f} s")
     print(f"ratio                    {median(delays) / median(floors):.1f}")
     print(f"idle memory (RSS)        server {server_mb:.0f} MB, local agent {sum(agent_mb):.0f} MB")

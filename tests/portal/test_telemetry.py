@@ -57,12 +57,10 @@ def test_a_jobs_chart_shows_its_own_gpu_only_while_it_held_it(lab):
     )
     lines = lab.browser().get(f"/charts/jobs/{job.pk}/").json()["lines"]
     assert {line["chart"]: line["values"] for line in lines} == {
-        **{
-            "utilization": [7],
-            "memory_used_mib": [None],
-            "temperature_c": [None],
-            "power_w": [None],
-        }
+        "utilization": [7],
+        "memory_used_mib": [None],
+        "temperature_c": [None],
+        "power_w": [None],
     }
 
 

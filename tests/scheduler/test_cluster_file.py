@@ -2,7 +2,14 @@ import pytest
 
 from scheduler.cluster_file import ClusterFileError, parse
 
-CLEAN = '[[nodes]]\nname = "n"\ncount = 2\ngpu_type = "a100"\ngpus = 8\ngpu_memory_gib = 80\nrack = "é"\n'
+CLEAN = """[[nodes]]
+name = "n"
+count = 2
+gpu_type = "a100"
+gpus = 8
+gpu_memory_gib = 80
+rack = "é"
+"""
 
 
 def test_a_count_numbers_the_nodes():

@@ -33,7 +33,8 @@ CAPPED = {"teams": {"t": Team(max_gpus=3)}}
             job(types=["a100"], memory_mib=8192),
             [held("a", 1, memory_gib=60)],
             "short_of_memory",
-            "Needs 8 GiB of memory on a node; a has enough free GPUs, but only 4 GiB of memory free.",
+            "Needs 8 GiB of memory on a node; a has enough free GPUs, "
+            "but only 4 GiB of memory free.",
         ),
         (
             job(2),

@@ -68,7 +68,10 @@ def test_a_pytorch_script_submitted_through_the_form_streams_its_progress_and_su
 
 
 def test_the_log_survives_bad_bytes_split_characters_and_markup(site, open_page, tmp_path):
-    first = r"printf '10%%\r20%%\n\x80 \0 <img src=x onerror=boom()>\n\033[31mred\033[0m\nbar 1\n\033[Abar 2\ncaf\xc3'"
+    first = (
+        r"printf '10%%\r20%%\n\x80 \0 <img src=x onerror=boom()>\n"
+        r"\033[31mred\033[0m\nbar 1\n\033[Abar 2\ncaf\xc3'"
+    )
     job = site.client().submit(rf"{first}; {gate(tmp_path / 'go')}; printf '\xa9'")
     page = open_page(site)
     page.goto(job.url)
