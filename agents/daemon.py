@@ -139,6 +139,9 @@ class Agent:
                     workers=workers,
                     samples=samples,
                     logs=logs,
+                    progress=self._workers.progress(
+                        w.key for w in workers if w.ended_at or samples is not None
+                    ),
                 )
                 await connection.send(report.model_dump_json())
                 await asyncio.wait_for(self._answered.wait(), ANSWER_TIMEOUT_S)

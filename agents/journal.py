@@ -18,6 +18,7 @@ VERSION = 1
 Cause = Literal[
     "exit", "signal", "host_memory", "gpu_memory", "time_limit", "stopped", "launch_error", "lost"
 ]
+SignalTarget = Literal["handlers", "main", "all"]
 
 
 class JournalError(Exception):
@@ -43,6 +44,9 @@ class Order:
     gpus: list[str] = field(default_factory=list)
     hidden_minors: list[int] = field(default_factory=list)
     cgroup_parents: dict[str, str] = field(default_factory=dict)
+    signal: str = ""
+    signal_lead_s: float = 0.0
+    signal_target: SignalTarget = "handlers"
 
 
 @dataclass(frozen=True)
@@ -97,12 +101,19 @@ class Record:
         except FileNotFoundError:
             return None
 
-    def request_stop(self) -> None:
-        (self.folder / "stop").touch()
+    def request_stop(self, warn_for_s: float = 0.0) -> None:
+        """A later request without a warning cuts the wait short."""
+        if not warn_for_s:
+            (self.folder / "stop").touch()
+        elif not self.warning_requested_s():
+            write_json(self.folder / "warn.json", {"seconds": warn_for_s})
         poke(self.control)
 
     def stop_requested(self) -> bool:
         return (self.folder / "stop").exists()
+
+    def warning_requested_s(self) -> float:
+        return float(read_json(self.folder / "warn.json").get("seconds", 0))
 
     def supervised(self) -> bool:
         """A supervisor holds the folder's lock for as long as it lives."""

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from agents import progress
 from agents.devices.base import Reading
 from agents.journal import Order
 from agents.launch import LaunchError
@@ -26,6 +27,7 @@ RESERVED_VARIABLES = frozenset(
         "GPUYARD_JOB_ID",
         "GPUYARD_NODE",
         "GPUYARD_NODES",
+        "GPUYARD_PROGRESS_FILE",
         WORKER_VARIABLE,
     }
 )
@@ -44,6 +46,7 @@ class Rules:
 
 def order_for(key: str, launch: Launch, rules: Rules, reading: Reading) -> Order:
     hidden = hidden_minors(launch.gpus, reading) if "gpus" in rules.cgroup_parents else None
+    scratch = f"{tempfile.gettempdir()}/gpuyard-job-{launch.job_id}-{secrets.token_hex(8)}"
     return Order(
         command=launch.command,
         script=launch.script,
@@ -60,6 +63,7 @@ def order_for(key: str, launch: Launch, rules: Rules, reading: Reading) -> Order
             "GPUYARD_JOB_ID": str(launch.job_id),
             "GPUYARD_NODE": rules.node,
             "GPUYARD_NODES": ",".join(launch.nodes),
+            "GPUYARD_PROGRESS_FILE": f"{scratch}/{progress.FILE_NAME}",
             WORKER_VARIABLE: key,
         },
         workdir=launch.workdir,
@@ -69,10 +73,13 @@ def order_for(key: str, launch: Launch, rules: Rules, reading: Reading) -> Order
         time_limit_s=launch.time_limit_s,
         grace_s=launch.grace_s,
         log_cap_bytes=launch.log_cap_bytes,
-        scratch=f"{tempfile.gettempdir()}/gpuyard-job-{launch.job_id}-{secrets.token_hex(8)}",
+        scratch=scratch,
         gpus=list(launch.gpus),
         hidden_minors=hidden or [],
         cgroup_parents=dict(rules.cgroup_parents),
+        signal=launch.signal,
+        signal_lead_s=launch.signal_lead_s,
+        signal_target=launch.signal_target,
     )
 
 

@@ -34,6 +34,17 @@ def marked(key: str) -> set[int]:
     return {pid for pid, environ in _each("environ") if mark in environ.split(b"\0")}
 
 
+def handling(pids: Iterable[int], number: int) -> set[int]:
+    """Those that have set a handler for this signal."""
+    found = set()
+    for pid in pids:
+        with suppress(OSError):
+            caught = Path(f"/proc/{pid}/status").read_bytes().rpartition(b"\nSigCgt:")[2].split()[0]
+            if int(caught, 16) >> (number - 1) & 1:
+                found.add(pid)
+    return found
+
+
 def signal_all(pids: Iterable[int], number: int) -> None:
     for pid in pids:
         with suppress(ProcessLookupError, PermissionError):

@@ -3,11 +3,11 @@
 Either side ignores fields that it does not know, so adding one needs no new version.
 """
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from agents.journal import Cause
+from agents.journal import Cause, SignalTarget
 
 VERSION = 1
 SOCKET_PATH = "/ws/agent/"
@@ -90,6 +90,13 @@ class WorkerReport(Message):
     log_end: Offset = 0
 
 
+class Progress(Message):
+    source: Literal["report", "output"]
+    done: Annotated[float, Field(ge=0, lt=1e40)]
+    total: Annotated[float, Field(gt=0, lt=1e40)] | None = None
+    rate: Annotated[float, Field(gt=1e-40, lt=1e40)] | None = None  # steps a second
+
+
 class LogChunk(Message):
     key: Key
     offset: Offset
@@ -107,6 +114,7 @@ class Report(Message):
     workers: tuple[WorkerReport, ...] = ()
     samples: dict[Word, Sample] | None = None
     logs: tuple[LogChunk, ...] = ()
+    progress: dict[Key, Progress] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _known_version(self) -> Self:
@@ -134,12 +142,16 @@ class Launch(Message):
     nodes: tuple[str, ...]
     master_address: str
     master_port: int
+    signal: str = ""  # the warning before a time limit or a preemption
+    signal_lead_s: float = 0.0
+    signal_target: SignalTarget = "handlers"
 
 
 class Assignment(Message):
     key: Key
     launch: Launch | None = None  # left out once the portal knows that it started
     stop: bool = False
+    warn_for_s: float = 0.0  # with `stop`: the job gets its warning first, and so long to act
 
 
 class Desired(Message):

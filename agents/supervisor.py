@@ -47,6 +47,7 @@ class Supervisor:
         self._wait_status: int | None = None
         self._offset, self._tail = 0, b""
         self._told_to_leave = False
+        self._warned_until = 0.0  # it may finish its checkpoint until then
         self._control = open_fifo(record.control)
 
     def run(self) -> None:
@@ -68,7 +69,7 @@ class Supervisor:
 
     def _start(self) -> bool:
         order = self._order
-        if self._record.stop_requested():
+        if self._record.stop_requested() or self._record.warning_requested_s():
             self._status = Status(cause="stopped")
             return False
         try:
@@ -84,6 +85,7 @@ class Supervisor:
     def _watch(self) -> None:
         """Until the command exits or must stop."""
         deadline = time.monotonic() + (self._order.time_limit_s or float("inf"))
+        warn_at = deadline - self._order.signal_lead_s if self._order.signal else float("inf")
         cause: Cause | None = None
         while cause is None:
             self._reap()
@@ -95,15 +97,36 @@ class Supervisor:
                 cause = "stopped"
             elif time.monotonic() >= deadline:
                 cause = "time_limit"
+            elif seconds := self._record.warning_requested_s():
+                cause = "stopped"
+                self._warn(until=min(time.monotonic() + seconds, deadline))
+            elif time.monotonic() >= warn_at:
+                warn_at = float("inf")
+                self._warn(until=deadline)
             else:
-                self._pump(min(deadline - time.monotonic(), 5))
+                self._pump(min(min(deadline, warn_at) - time.monotonic(), 5))
         detail = (
             "The node shut down, or the job's supervisor was told to." if cause == "lost" else ""
         )
         self._status = replace(self._status, ending_at=time.time(), cause=cause, detail=detail)
 
+    def _warn(self, until: float) -> None:
+        """By default only processes that expect the signal get it: it would kill a shell."""
+        number, target = (
+            signal.Signals[f"SIG{self._order.signal or 'TERM'}"],
+            self._order.signal_target,
+        )
+        pids = {self._pid} if target == "main" else self._pids()
+        if target == "handlers":
+            pids = processes.handling(pids, number)
+        processes.signal_all(pids, number)
+        self._warned_until = until if pids else 0.0
+
     def _end_every_process(self) -> None:
         """TERM, a grace period, then KILL until nothing is left. The portal sets the deadline."""
+        while (left_s := self._warned_until - time.monotonic()) > 0 and not self._is_hurried():
+            if self._gone_within(min(left_s, 0.2)):
+                return
         if self._gone_within(FLUSH_S if self._status.cause == "exit" else 0):
             return
         self._save(replace(self._status, exit_code=self._exit_code()))
@@ -115,6 +138,9 @@ class Supervisor:
             self._cgroup.kill()
             processes.signal_all(self._pids(), signal.SIGKILL)
             wait_s = pause_s = min(pause_s * 1.2, 5)
+
+    def _is_hurried(self) -> bool:
+        return self._told_to_leave or self._record.stop_requested()
 
     def _pids(self) -> set[int]:
         return processes.descendants(os.getpid()) | self._cgroup.pids()

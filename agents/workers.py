@@ -7,6 +7,8 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -16,7 +18,8 @@ from agents.devices.base import Reading
 from agents.journal import JournalError, Record, Status, try_lock
 from agents.launch import LaunchError
 from agents.orders import Rules, order_for
-from agents.protocol import Desired, Launch, LogChunk, WorkerReport
+from agents.progress import Tracker
+from agents.protocol import Assignment, Desired, Launch, LogChunk, Progress, WorkerReport
 from agents.reconcile import Action, Phase, reconcile
 
 logger = logging.getLogger(__name__)
@@ -38,17 +41,18 @@ class Workers:
         self._records = {path.name: Record(path) for path in folder.iterdir()}
         self._children: dict[str, subprocess.Popen[bytes]] = {}
         self._uploaded: dict[str, int] = {}
+        self._trackers: dict[str, Tracker] = {}
 
     def __len__(self) -> int:
         return len(self._records)
 
     def converge(self, desired: Desired, reading: Reading) -> None:
         self._uploaded = dict(desired.log_offsets)
-        launches = {worker.key: worker.launch for worker in desired.workers}
+        assignments = {worker.key: worker for worker in desired.workers}
         phases = {key: _phase(record) for key, record in self._records.items()}
         for key, action in reconcile(desired, phases).items():
             try:
-                self._act(key, action, launches.get(key), reading)
+                self._act(key, action, assignments.get(key) or Assignment(key=key), reading)
             except OSError:
                 logger.exception("Could not %s worker %s; trying again", action.name.lower(), key)
 
@@ -76,6 +80,17 @@ class Workers:
             chunks.append(LogChunk(key=key, offset=start, data=data))
         return tuple(chunks)
 
+    def progress(self, keys: Iterable[str]) -> dict[str, Progress]:
+        found = {}
+        for key in keys:
+            record = self._records[key]
+            with suppress(JournalError, OSError, ValueError):  # what a job prints must not stop us
+                if key not in self._trackers and (order := record.order()):
+                    self._trackers[key] = Tracker(record.log, order.scratch)
+                if key in self._trackers and (seen := self._trackers[key].read(time.monotonic())):
+                    found[key] = seen
+        return found
+
     def busy_gpus(self) -> dict[str, str]:
         """The worker that runs on each GPU."""
         live = (record for record in self._records.values() if _phase(record) is Phase.LIVE)
@@ -83,14 +98,14 @@ class Workers:
             uuid: record.key for record in live if (order := record.order()) for uuid in order.gpus
         }
 
-    def _act(self, key: str, action: Action, launch: Launch | None, reading: Reading) -> None:
+    def _act(self, key: str, action: Action, wish: Assignment, reading: Reading) -> None:
         record = self._records.get(key) or Record(self._folder / key)
         record.create()
         self._records[key] = record
-        if action is Action.START and launch:
-            self._start(record, launch, reading)
+        if action is Action.START and wish.launch:
+            self._start(record, wish.launch, reading)
         elif action is Action.STOP:
-            record.request_stop()
+            record.request_stop(wish.warn_for_s)
         elif action is Action.SKIP:
             self._end_unstarted(record, Status(cause="stopped"))
         elif action is Action.PRESUME_LOST:
@@ -99,6 +114,7 @@ class Workers:
             if order := record.order():
                 shutil.rmtree(order.scratch, ignore_errors=True)
             del self._records[key]
+            self._trackers.pop(key, None)
             shutil.rmtree(record.folder)
 
     def _start(self, record: Record, launch: Launch, reading: Reading) -> None:

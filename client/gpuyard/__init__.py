@@ -2,5 +2,6 @@
 
 from gpuyard.client import Client, Job
 from gpuyard.errors import ApiError, GpuyardError
+from gpuyard.progress import report
 
-__all__ = ["ApiError", "Client", "GpuyardError", "Job"]
+__all__ = ["ApiError", "Client", "GpuyardError", "Job", "report"]

@@ -58,18 +58,14 @@ def login(url: str, token: str | None) -> None:
 
 @main.command(context_settings=PASS_THROUGH)
 @submission_options
-@click.option("--dry-run", is_flag=True, help="Check it, and submit nothing.")
+@click.option("--dry-run", is_flag=True, help="Say when it would start, and submit nothing.")
 @json_option
 def submit(dry_run: bool, as_json: bool, **options: Any) -> None:
     """Submit a command or a script file, and print the job's id."""
     fields = submission(**options)
     if dry_run:
         answer = Client().dry_run(**fields)
-        _show(
-            as_json,
-            answer,
-            lambda: click.echo("\n".join([*answer["warnings"], "It would be accepted."])),
-        )
+        _show(as_json, answer, lambda: click.echo(display.dry_run(answer)))
     else:
         _announce(Client().submit(**fields), as_json)
 
@@ -128,10 +124,9 @@ def status(job_id: int, as_json: bool) -> None:
 @job_argument
 @json_option
 def why(job_id: int, as_json: bool) -> None:
-    """Say why a job waits, or how it ended."""
-    job = Client().job(job_id)
-    answer = {name: job.data[name] for name in ("id", "state", "reason", "estimated_start")}
-    _show(as_json, answer, lambda: click.echo(_summary(job)))
+    """Say why a job waits, until when, and what would help; or how it ended."""
+    answer = Client().job(job_id).why()
+    _show(as_json, answer, lambda: click.echo(display.why(answer)))
 
 
 @main.command()

@@ -51,7 +51,7 @@ class Client:
         return self._create("jobs/", idempotency_key, _body(command, fields))
 
     def dry_run(self, command: str | None = None, **fields: Any) -> dict[str, Any]:
-        """Check a submission without storing it: its `spec` and `warnings`."""
+        """Check a submission without storing it: `spec`, `warnings`, and as `Job.why`."""
         return dict(
             self._request("POST", "jobs/", {"dry_run": "true"}, json=_body(command, fields)).json()
         )
@@ -167,6 +167,14 @@ class Job:
     def refresh(self) -> Job:
         self.data = self._client.job(self.id).data
         return self
+
+    def why(self) -> dict[str, Any]:
+        """Its `reason`, `estimated_start`, and `suggestions` that would start it sooner."""
+        return dict(self._client._request("GET", f"jobs/{self.id}/why/").json())
+
+    def speed(self) -> dict[str, Any]:
+        """Its progress, `time_left_s`, and `speeds` on each GPU type and server."""
+        return dict(self._client._request("GET", f"jobs/{self.id}/speed/").json())
 
     def cancel(self) -> Job:
         self.data = self._client._request("POST", f"jobs/{self.id}/cancel/").json()

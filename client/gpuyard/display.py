@@ -1,7 +1,7 @@
 """What the command line prints for people."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, timezone
 from typing import Any
 
@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from gpuyard.client import Job
-from gpuyard.units import format_duration
+from gpuyard.units import format_duration, format_wait
 
 COLOURS = {
     "running": "blue",
@@ -46,6 +46,8 @@ def status(job: Job) -> None:
         ("Owner", f"{data['owner']} ({data['team']})"),
         ("State", job.state),
         ("Reason", job.reason),
+        ("Estimated start", _local(data["estimated_start"])),
+        ("Time left", _time_left(job)),
         ("Exit code", job.exit_code),
         ("Command", data["spec"].get("command")),
         ("GPUs", _gpus(job)),
@@ -58,6 +60,48 @@ def status(job: Job) -> None:
             (f"Attempt {attempt['number']}", f"{attempt['outcome'] or 'under way'} on {where}")
         )
     table(("", ""), [row for row in [*rows, ("Page", job.url)] if row[1] is not None])
+
+
+def _time_left(job: Job) -> str | None:
+    may_look = "command" in job.data["spec"]
+    seconds = job.speed()["time_left_s"] if job.state == "running" and may_look else None
+    return None if seconds is None else f"about {format_duration(seconds, parts=2)}"
+
+
+def why(answer: dict[str, Any]) -> str:
+    head = f"Job {answer['id']}: {answer['state']}. {answer['reason']['text']}"
+    return "\n".join([head, *_advice(answer)])
+
+
+def dry_run(answer: dict[str, Any]) -> str:
+    lines, reason = [*answer["warnings"], "It would be accepted."], answer["reason"]
+    if reason["code"] == "starts_now":
+        lines.append(reason["text"])
+    elif reason["code"] != "submitted":
+        lines += [f"It would wait. {reason['text']}", *_advice(answer)]
+    return "\n".join(lines)
+
+
+def _advice(answer: dict[str, Any]) -> Iterator[str]:
+    if start := answer["estimated_start"]:
+        limits = ", if jobs use their whole time limits" * answer["rests_on_time_limits"]
+        yield f"Estimated start: {_from_now(start)} ({_local(start)}){limits}."
+        if (past := answer["accuracy"])["jobs"]:
+            yield (
+                f"Past estimates were off by {format_duration(past['median_error_s'], parts=2)} at "
+                f"the median, and {past['share_within_tolerance']:.0%} were close."
+            )
+    elif answer["no_estimate"]:
+        yield f"No estimate. {answer['no_estimate']['text']}"
+    if answer["suggestions"]:
+        yield "To start sooner:"
+    for suggestion in answer["suggestions"]:
+        when = "now" if suggestion["starts_now"] else _from_now(suggestion["estimated_start"])
+        yield f"  {suggestion['text']}: {when}"
+
+
+def _from_now(text: str) -> str:
+    return format_wait((_time(text) - datetime.now(timezone.utc)).total_seconds())
 
 
 def nodes(found: Sequence[dict[str, Any]]) -> None:

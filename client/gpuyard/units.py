@@ -37,6 +37,14 @@ def format_duration(seconds: float, parts: int = 4) -> str:
     return " ".join(f"{number}{unit}" for number, unit in found[:parts] if number) or "0s"
 
 
+def format_wait(seconds: float) -> str:
+    """An estimate, in no finer units than it deserves."""
+    if seconds < 5:
+        return "any moment"
+    step = 5 if seconds < 60 else 60
+    return f"in about {format_duration(round(seconds / step) * step, parts=2)}"
+
+
 def parse_memory(text: str) -> int:
     """MiB. As in Slurm, G means GiB."""
     match = _MEMORY.fullmatch(text.strip().lower())
