@@ -42,7 +42,11 @@ services:
 
   worker:
     <<: *portal
-    command: worker
+    command: worker --queue scheduler --queue telemetry
+
+  forecast: # apart, so that running the scheduler forward shares no interpreter with the tick
+    <<: *portal
+    command: worker --queue forecast
 
   beat:
     <<: *portal

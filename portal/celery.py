@@ -12,10 +12,11 @@ os.environ.setdefault("CELERY_SKIP_CHECKS", "1")
 TICK = "gpuyard.tick"
 PUBLISH = "gpuyard.publish"
 ROLL_UP = "gpuyard.roll_up"
-EVERY_S = {TICK: 2, PUBLISH: 1, ROLL_UP: 60}
-QUEUES = ("scheduler", "telemetry")
+FORECAST = "gpuyard.forecast"
+EVERY_S = {TICK: 2, PUBLISH: 1, ROLL_UP: 60, FORECAST: 2}
+QUEUES = ("scheduler", "telemetry", "forecast")
 
-app = Celery("gpuyard", include=["portal.control.tasks"])
+app = Celery("gpuyard", include=["portal.control.tasks", "portal.forecast.tasks"])
 app.conf.update(
     broker_url=settings.REDIS_URL or "memory://localhost/",
     # The in-process broker is polled, by default only once a second.
@@ -26,7 +27,7 @@ app.conf.update(
     task_ignore_result=True,
     task_queues=[Queue(name, routing_key=name) for name in QUEUES],
     task_default_queue="telemetry",
-    task_routes={TICK: {"queue": "scheduler"}},
+    task_routes={TICK: {"queue": "scheduler"}, FORECAST: {"queue": "forecast"}},
     worker_prefetch_multiplier=0,  # a limit stalls the polled broker
     worker_enable_remote_control=False,
     worker_hijack_root_logger=False,

@@ -19,6 +19,10 @@ STOP_GRACE_S = environment.number("GPUYARD_STOP_GRACE_S", 10, 0, 3600)
 KILL_DEADLINE_S = environment.number("GPUYARD_KILL_DEADLINE_S", 120, 1, 86400)
 LOG_CAP_BYTES = int(environment.number("GPUYARD_LOG_CAP_MIB", 64, 1, 65536)) << 20
 HALF_LIFE_S = environment.number("GPUYARD_HALF_LIFE_DAYS", 7, 0.001, 365) * 86400
+MIN_RUN_S = environment.number("GPUYARD_MIN_RUN_S", 300, 0, 86400)
+RESTART_COST_S = environment.number("GPUYARD_RESTART_COST_S", 30, 0, 86400)
+SHORT_JOB_S = environment.number("GPUYARD_SHORT_JOB_S", 900, 0, 86400)
+MAX_WARNING_S = environment.number("GPUYARD_MAX_WARNING_S", 300, 0, 86400)
 MAX_BODY_BYTES = DATA_UPLOAD_MAX_MEMORY_SIZE = 4 << 20
 
 SECRET_KEY = environment.secret_key(DATA_DIR)
@@ -34,7 +38,9 @@ CSRF_COOKIE_NAME = "gpuyard_csrf"
 INSTALLED_APPS = [
     "portal.server",
     "portal.web",
+    "portal.forecast",
     "portal.control",
+    "portal.speeds",
     "portal.telemetry",
     "portal.jobs",
     "portal.inventory",

@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from difflib import get_close_matches
 
 from scheduler import words
+from scheduler.cluster import index
 from scheduler.ledger import Ledger
 from scheduler.model import Job, Request, Snapshot
+from scheduler.options import menu
 from scheduler.placement import shape_for
 from scheduler.quota import Quotas
 
@@ -19,10 +21,14 @@ class Refusal:
 
 def refusal(job: Job, gpus: int, snapshot: Snapshot) -> Refusal | None:
     """Why the job could not run with this GPU count even on the empty cluster."""
-    installed = Ledger.installed(snapshot.nodes)
+    installed = menu(index(snapshot.nodes)).installed
     if shape_for(job.request, gpus, installed) is None:
         return misfit(job.request, gpus, installed)
-    cap = Quotas(replace(snapshot, running=())).refusal(job.team, job.user, gpus)
+    return over_cap(job, gpus, snapshot)
+
+
+def over_cap(job: Job, gpus: int, snapshot: Snapshot) -> Refusal | None:
+    cap = Quotas(replace(snapshot, running=())).refusal(job, gpus)
     return Refusal("gpus", cap.text) if cap else None
 
 

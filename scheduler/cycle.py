@@ -1,60 +1,35 @@
 """One round of scheduling."""
 
-from scheduler import admission, explain, fairshare
-from scheduler.ledger import Ledger
-from scheduler.model import Job, Placement, Plan, Policy, Reason, Request, Snapshot
-from scheduler.placement import Shape, Shapes, place
-from scheduler.quota import Quotas
+from collections.abc import Callable
+from dataclasses import replace
+
+from scheduler import explain
+from scheduler.model import MECHANISMS, Plan, Policy, Snapshot
+from scheduler.policies import dally, default, fifo, gavel, hops, tiresias
+from scheduler.trial import Trial
+
+_POLICIES: dict[str, Callable[[Trial], None]] = {
+    "default": default.schedule,
+    "fifo": fifo.schedule,
+    "backfill": default.schedule,
+    "tiresias": tiresias.schedule,
+    "gavel": gavel.schedule,
+    "hops": hops.schedule,
+    "dally": dally.schedule,
+}
+_WITHOUT = {
+    "backfill": frozenset(MECHANISMS) - {"fill", "reservation", "backfill"},
+    "tiresias": frozenset({"speeds"}),
+    "dally": frozenset({"speeds"}),
+}
 
 
-def decide(snapshot: Snapshot, policy: Policy) -> Plan:
-    """Which queued jobs start where, and why each of the others waits."""
-    cycle = _Cycle(snapshot)
-    starts, left = [], []
-    for job in fairshare.turns(snapshot, policy, cycle.quotas):
-        if placement := cycle.start(job):
-            starts.append(placement)
-        else:
-            left.append(job)
+def decide(snapshot: Snapshot, policy: Policy, with_reasons: bool = True) -> Plan:
+    """Which queued jobs start where, which runs stop for them, and why the others wait."""
+    if policy.name in _WITHOUT:
+        policy = replace(policy, without=policy.without | _WITHOUT[policy.name])
+    trial = Trial(snapshot, policy)
+    _POLICIES[policy.name](trial)
+    plan = trial.plan()
     # Reasons come last, so that their numbers describe the cluster as the plan leaves it.
-    return Plan(tuple(starts), {job.id: cycle.reason(job) for job in left})
-
-
-class _Cycle:
-    def __init__(self, snapshot: Snapshot) -> None:
-        self.quotas = Quotas(snapshot)
-        self._free = Ledger.free(snapshot)
-        self._working = Ledger.working(snapshot.nodes)
-        self._shapes = Shapes(Ledger.installed(snapshot.nodes))
-        # Room only shrinks within a round, so what did not fit once will not fit again.
-        self._no_room: set[tuple[Request, Shape]] = set()
-        self._reasons: dict[Request, Reason] = {}
-
-    def start(self, job: Job) -> Placement | None:
-        for shape in self._shapes.of(job.request):
-            if (job.request, shape) in self._no_room:
-                continue
-            if self.quotas.refusal(job.team, job.user, shape.gpus):
-                continue
-            if slots := place(job.request, shape, self._free):
-                placement = Placement(job.id, job.team, job.user, slots)
-                self._free.take(placement)
-                self.quotas.take(placement)
-                return placement
-            self._no_room.add((job.request, shape))
-        return None
-
-    def reason(self, job: Job) -> Reason:
-        shapes = self._shapes.of(job.request)
-        if shapes and (cap := self.quotas.refusal(job.team, job.user, shapes[-1].gpus)):
-            return cap
-        if job.request not in self._reasons:
-            self._reasons[job.request] = self._why_no_room(job.request, shapes)
-        return self._reasons[job.request]
-
-    def _why_no_room(self, request: Request, shapes: list[Shape]) -> Reason:
-        installed = self._shapes.installed
-        if not shapes:
-            cause = admission.misfit(request, min(request.gpu_counts), installed)
-            return Reason("no_longer_fits", f"The cluster has changed. {cause.text}")
-        return explain.why_no_room(request, shapes[-1], self._free, self._working, installed)
+    return replace(plan, waiting=explain.reasons(trial, plan)) if with_reasons else plan

@@ -1,66 +1,159 @@
-"""Why a job that could run is not running, in plain words with numbers."""
+"""Why a job is not running, in plain words with numbers."""
 
+from collections import defaultdict
 from dataclasses import replace
 
-from scheduler import words
-from scheduler.ledger import Ledger
-from scheduler.model import Reason, Request
+from scheduler import admission, words
+from scheduler.cluster import ANY
+from scheduler.model import Job, Plan, Reason, Request, gpu_count
 from scheduler.placement import Shape, place
+from scheduler.trial import PREEMPTING, Trial
+
+_RULES = ("team_cap", "user_cap", "guaranteed_to_others")
 
 
-def why_no_room(
-    request: Request, shape: Shape, free: Ledger, working: Ledger, installed: Ledger
-) -> Reason:
-    if place(request, shape, working) is None:
-        return _out_of_service(request, shape, working, installed)
-    if slots := place(replace(request, cpus=0, memory_mib=0), shape, free):
-        for slot in slots:
-            if reason := _short_of_host(request, len(slot.gpus), free, slot.node):
-                return reason
-    return _short_of_gpus(request, shape, free, working)
+def reasons(trial: Trial, plan: Plan) -> dict[int, Reason]:
+    """For every queued job that does not start."""
+    why, found, is_firm = _Explainer(trial), {}, trial.guarantees.is_firm
+    # A long queue has few distinct answers, so each is worked out once.
+    known: dict[tuple[str, str], dict[tuple[int, bool], Reason]] = defaultdict(dict)
+    for (team, user), jobs in trial.shares.waiting.items():
+        alike = known[team, user if user in trial.snapshot.user_caps else ""]
+        for job in jobs:
+            if (reason := alike.get(key := (id(job.request), is_firm(job)))) is None:
+                reason = alike[key] = why.rule_against(job) or why.no_room(job.request)
+            found[job.id] = reason
+    for start in plan.starts:
+        del found[start.job]
+    for number, reason in plan.waiting.items():
+        if number in trial.placed and reason.code != PREEMPTING:
+            continue
+        is_settled = number in trial.placed or number in trial.kept
+        if is_settled or found[number].code not in _RULES:
+            found[number] = reason
+    return found
 
 
-def _out_of_service(request: Request, shape: Shape, working: Ledger, installed: Ledger) -> Reason:
-    silent = len(installed.serving(request)) - len(working.serving(request))
-    away = len(installed.acceptable(request)) - len(working.acceptable(request))
-    return Reason(
-        "out_of_service",
-        f"Needs {words.gpus(request, shape.gpus)} {words.on_nodes(shape.nodes)}, which cannot be "
-        f"had with {words.count(away, 'suitable GPU')} out of service "
-        f"({words.count(silent, 'silent node')}).",
-    )
+class _Explainer:
+    def __init__(self, trial: Trial) -> None:
+        self._trial, self._free = trial, trial.free
+        self._by_request: dict[Request, Reason] = {}
+        self._sizes: dict[object, list[int]] = {}
 
+    def no_room(self, request: Request) -> Reason:
+        if request not in self._by_request:
+            self._by_request[request] = self._no_room(request)
+        return self._by_request[request]
 
-def _short_of_host(request: Request, gpus: int, free: Ledger, node: str) -> Reason | None:
-    room = free.rooms[node]
-    cpus, memory_mib = room.least(request, gpus)
-    where = f"{node} has enough free GPUs, but only" if gpus else f"{node} has only"
-    if cpus > room.cpus:
-        have = words.count(max(room.cpus, 0), "free CPU")
+    def rule_against(self, job: Job) -> Reason | None:
+        trial = self._trial
+        if not (shapes := trial.menu.shapes(job.request)):
+            return None
+        gpus = shapes[-1].gpus
+        if cap := trial.caps.refusal(job, gpus):
+            return cap
+        may_be_barred = trial.guarantees.barring(job, gpus, ANY) is not None
+        return self._guaranteed_to_others(job, gpus) if may_be_barred else None
+
+    def _guaranteed_to_others(self, job: Job, gpus: int) -> Reason | None:
+        """If that bars every type, or every type on which there is room."""
+        trial, guarantees = self._trial, self._trial.guarantees
+        types = sorted({way.gpu_type for way in trial.menu.ways(job.request)})
+        bars = {kind: guarantees.barring(job, gpus, kind) for kind in types}
+        barred = [bar for kind, bar in bars.items() if bar is not None]
+        if not barred or (
+            len(barred) < len(bars) and not trial.menu.has_room(job.request, self._free)
+        ):
+            return None
+        noun = f"{barred[0]} GPU".strip()
         return Reason(
-            "short_of_cpus", f"Needs {words.count(cpus, 'CPU')} on a node; {where} {have}."
+            "guaranteed_to_others",
+            f"Needs {words.count(gpus, noun)}; team {job.team} may keep "
+            f"{guarantees.within_reach(job.team, barred[0])} more, as the rest are guaranteed to "
+            "other teams. To borrow them, mark the job interruptible, or give it a time limit of "
+            f"at most {trial.policy.short_s / 60:g} min.",
         )
-    if memory_mib > room.memory_mib:
-        have = words.memory(max(room.memory_mib, 0))
+
+    def _no_room(self, request: Request) -> Reason:
+        menu = self._trial.menu
+        if not (shapes := menu.shapes(request)):
+            if request not in menu.misfits:
+                menu.misfits[request] = admission.misfit(
+                    request, request.least, menu.installed
+                ).text
+            return Reason("no_longer_fits", f"The cluster has changed. {menu.misfits[request]}")
+        shape = shapes[-1]
+        if not menu.ways(request):
+            return self._out_of_service(request, shape)
+        if sum(self._free_sizes(request)) >= shape.gpus:
+            for slot in place(replace(request, cpus=0, memory_mib=0), shape, self._free) or ():
+                if reason := self._short_of_host(request, len(slot.gpus), slot.node):
+                    return reason
+            if menu.has_room(request, self._free):
+                gpus = words.gpus(request, shape.gpus)
+                return Reason("policy_order", f"There is room for {gpus}, but others come first.")
+        return self._short_of_gpus(request, shape)
+
+    def _free_sizes(self, request: Request) -> list[int]:
+        """The free GPUs that suit it, on each node that has any."""
+        if request.taste not in self._sizes:
+            rooms = self._free.each(self._free.open_to(request))
+            sizes = [sum(map(request.accepts, room.gpus)) for room in rooms]
+            self._sizes[request.taste] = [size for size in sizes if size]
+        return self._sizes[request.taste]
+
+    def _out_of_service(self, request: Request, shape: Shape) -> Reason:
+        installed, working = self._trial.menu.installed, self._trial.menu.working
+        silent = len(installed.serving(request)) - len(working.serving(request))
+        away = len(installed.acceptable(request)) - len(working.acceptable(request))
         return Reason(
-            "short_of_memory",
-            f"Needs {words.memory(memory_mib)} of memory on a node; {where} {have} of memory free.",
+            "out_of_service",
+            f"Needs {words.gpus(request, shape.gpus)} {words.on_nodes(shape.nodes)}, which cannot "
+            f"be had with {words.count(away, 'suitable GPU')} out of service "
+            f"({words.count(silent, 'silent node')}).",
         )
-    return None
 
+    def _short_of_host(self, request: Request, gpus: int, node: str) -> Reason | None:
+        room = self._free.rooms[node]
+        cpus, memory_mib = room.least(request, gpus)
+        where = f"{node} has enough free GPUs, but only" if gpus else f"{node} has only"
+        if cpus > room.cpus:
+            have = words.count(max(room.cpus, 0), "free CPU")
+            needs = words.count(cpus, "CPU")
+            return Reason("short_of_cpus", f"Needs {needs} on a node; {where} {have}.")
+        if memory_mib > room.memory_mib:
+            needs, have = words.memory(memory_mib), words.memory(max(room.memory_mib, 0))
+            text = f"Needs {needs} of memory on a node; {where} {have} of memory free."
+            return Reason("short_of_memory", text)
+        return None
 
-def _short_of_gpus(request: Request, shape: Shape, free: Ledger, working: Ledger) -> Reason:
-    needs = f"Needs {words.gpus(request, shape.gpus)}"
-    suitable = len(free.acceptable(request))
-    if suitable < shape.gpus:
-        others = sum(len(room.gpus) for room in free.rooms.values()) - suitable
-        aside = f" ({words.count(others, 'other free GPU')} would not suit it)" if others else ""
-        total = len(working.acceptable(request))
-        return Reason("gpus_busy", f"{needs}; of {total:,}, {words.are(suitable)} free{aside}.")
-    sizes = [n for room in free.serving(request) if (n := sum(map(request.accepts, room.gpus)))]
-    alike = "" if shape.mixed or len(request.gpu_types) == 1 else " of one type"
-    return Reason(
-        "scattered",
-        f"{needs}{alike} {words.on_nodes(shape.nodes)}; {words.are(suitable)} free, on "
-        f"{words.count(len(sizes), 'node')} with at most {max(sizes, default=0)} on one.",
-    )
+    def _short_of_gpus(self, request: Request, shape: Shape) -> Reason:
+        needs, sizes = f"Needs {words.gpus(request, shape.gpus)}", self._free_sizes(request)
+        suitable = sum(sizes)
+        if suitable < shape.gpus:
+            others = sum(self._free.free_gpus.values()) - suitable
+            aside = (
+                f" ({words.count(others, 'other free GPU')} would not suit it)" if others else ""
+            )
+            total = self._trial.menu.suitable_gpus(request)
+            text = f"{needs}; of {total:,}, {words.are(suitable)} free{aside}."
+            return Reason("gpus_busy", text + self._kept_for_others(request))
+        alike = "" if shape.mixed or len(request.gpu_types) == 1 else " of one type"
+        return Reason(
+            "scattered",
+            f"{needs}{alike} {words.on_nodes(shape.nodes)}; {words.are(suitable)} free, on "
+            f"{words.count(len(sizes), 'node')} with at most {max(sizes, default=0)} on one."
+            + self._kept_for_others(request),
+        )
+
+    def _kept_for_others(self, request: Request) -> str:
+        cluster, suitable = self._trial.cluster, self._trial.cluster.suitable(request)
+        kept = {
+            number: gpus
+            for number, slots in self._trial.kept.items()
+            if (gpus := gpu_count(slots)) and cluster.types_in(slots)[0] in suitable
+        }
+        if not kept:
+            return ""
+        whom = f"job {min(kept)}" if len(kept) == 1 else f"{len(kept)} jobs"
+        return f" Another {words.are(sum(kept.values()))} kept for {whom} that waited longer."

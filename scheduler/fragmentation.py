@@ -4,13 +4,16 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from scheduler.cluster import index
+from scheduler.guarantees import Guarantees
 from scheduler.ledger import Ledger, Room
-from scheduler.model import Request, Snapshot
-from scheduler.placement import Shape, Shapes, place
+from scheduler.model import Policy, Request, Slot, Snapshot
+from scheduler.options import menu
+from scheduler.placement import Shape, place, types_for
 from scheduler.quota import Quotas
 
 # From the nearest miss to the farthest: a GPU is listed under the nearest that any job has.
-CAUSES = ("short_of_cpus", "short_of_memory", "scattered", "over_quota", "wrong_type")
+CAUSES = ("short_of_cpus", "short_of_memory", "scattered", "over_quota", "wrong_type", "reserved")
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,16 +38,32 @@ class Fragmentation:
     openings: tuple[Opening, ...]
 
 
-def measure(snapshot: Snapshot) -> Fragmentation:
+def measure(snapshot: Snapshot, policy: Policy) -> Fragmentation:
     free = Ledger.free(snapshot)
-    return Fragmentation(_stranded(snapshot, free), _openings(free))
+    reserved = _set_aside(snapshot, free)
+    return Fragmentation(_stranded(snapshot, policy, free) | reserved, _openings(free))
 
 
-def _stranded(snapshot: Snapshot, free: Ledger) -> dict[str, Stranded]:
+def _set_aside(snapshot: Snapshot, free: Ledger) -> dict[str, Stranded]:
+    """The free GPUs that are kept for waiting jobs. They are taken out of `free`."""
+    memory, queued = snapshot.memory, {job.id for job in snapshot.queue}
+    found = {}
+    for job, slots in [(p.job, p.slots) for p in memory.promises] + [
+        (r.job, r.slots) for r in memory.reservations
+    ]:
+        for slot in slots if job in queued else ():
+            if room := free.rooms.get(slot.node):
+                gpus = room.part_of(slot).gpus
+                found.update(dict.fromkeys(gpus, Stranded("reserved", job)))
+                free.take((Slot(slot.node, gpus, 0, 0),))
+    return found
+
+
+def _stranded(snapshot: Snapshot, policy: Policy, free: Ledger) -> dict[str, Stranded]:
     rooms = [room for room in free.rooms.values() if room.gpus]
     found: dict[str, Stranded] = {}
     about_to_start: set[str] = set()
-    for (request, shape, capped), job in _demands(snapshot).items() if rooms else ():
+    for (request, shape, capped), job in _demands(snapshot, policy).items() if rooms else ():
         if not capped and (slots := place(request, shape, free)):
             about_to_start.update(uuid for slot in slots for uuid in slot.gpus)
             continue
@@ -59,14 +78,22 @@ def _stranded(snapshot: Snapshot, free: Ledger) -> dict[str, Stranded]:
     return {uuid: miss for uuid, miss in found.items() if uuid not in about_to_start}
 
 
-def _demands(snapshot: Snapshot) -> dict[tuple[Request, Shape, bool], int]:
-    """The oldest job of each kind that waits for GPUs, and whether a cap holds it."""
-    shapes, quotas = Shapes(Ledger.installed(snapshot.nodes)), Quotas(snapshot)
+def _demands(snapshot: Snapshot, policy: Policy) -> dict[tuple[Request, Shape, bool], int]:
+    """The oldest job of each kind that waits for GPUs, and whether a quota holds it."""
+    cluster = index(snapshot.nodes)
+    shapes, quotas = menu(cluster).shapes, Quotas(snapshot)
+    guarantees = Guarantees(snapshot, policy, cluster)
     demands: dict[tuple[Request, Shape, bool], int] = {}
     for job in sorted(snapshot.queue, key=lambda job: job.id):
-        for smallest in shapes.of(job.request)[-1:]:
+        for smallest in shapes(job.request)[-1:]:
             if smallest.gpus:
-                capped = quotas.refusal(job.team, job.user, smallest.gpus) is not None
+                capped = smallest.gpus > quotas.room(job) or (
+                    guarantees.in_force
+                    and all(
+                        guarantees.barring(job, smallest.gpus, kind) is not None
+                        for kind in types_for(job.request, smallest, cluster)
+                    )
+                )
                 demands.setdefault((job.request, smallest, capped), job.id)
     return demands
 

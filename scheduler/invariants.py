@@ -1,32 +1,47 @@
 """What must hold of any plan, checked apart from the code that made it."""
 
 from scheduler.ledger import Ledger
-from scheduler.model import Job, Placement, Plan, Snapshot
+from scheduler.model import Job, Placement, Plan, Snapshot, Stop, gpu_count
 from scheduler.quota import Quotas
 
 
 def violations(snapshot: Snapshot, plan: Plan) -> dict[int, str]:
-    """The starts that must not happen, by job. The others are safe without them."""
+    """The starts and stops that must not happen, by job. The others are safe without them."""
     free, quotas = Ledger.free(snapshot), Quotas(snapshot)
     queued = {job.id: job for job in snapshot.queue}
     found = {}
     for start in plan.starts:
         job = queued.pop(start.job, None)
-        if problem := _problem(job, start, free, quotas) if job else "it is not queued":
+        if job is None:
+            found[start.job] = "it is not queued"
+        elif problem := _bad_start(job, start, free, quotas):
             found[start.job] = problem
         else:
-            free.take(start)
-            quotas.take(start)
+            free.take(start.slots)
+            quotas.add(job, gpu_count(start.slots))
+    running = {run.job.id: run.job for run in snapshot.running} if plan.stops else {}
+    placed = {placement.job for placement in (*plan.starts, *plan.memory.promises)}
+    for stop in plan.stops:
+        if problem := _bad_stop(running.get(stop.job), stop, placed):
+            found[stop.job] = problem
     return found
 
 
-def _problem(job: Job, start: Placement, free: Ledger, quotas: Quotas) -> str | None:
+def _bad_stop(job: Job | None, stop: Stop, placed: set[int]) -> str | None:
+    if job is None:
+        return "it is not running"
+    if not (job.resumable or (job.interruptible and stop.for_job != job.id)):
+        return "its owner has not allowed that"
+    return None if stop.for_job in placed else "no job gains by it"
+
+
+def _bad_start(job: Job, start: Placement, free: Ledger, quotas: Quotas) -> str | None:
     request, nodes = job.request, {slot.node for slot in start.slots}
-    if start.gpu_count not in request.gpu_counts:
+    if gpu_count(start.slots) not in request.gpu_counts:
         return "it did not ask for that many GPUs"
     if not nodes or len(nodes) != len(start.slots) or request.nodes not in (None, len(nodes)):
         return "the gang is not whole"
-    if cap := quotas.refusal(job.team, job.user, start.gpu_count):
+    if cap := quotas.refusal(job, gpu_count(start.slots)):
         return cap.text
     for slot in start.slots:
         room = free.rooms.get(slot.node)

@@ -1,13 +1,24 @@
 """What is left on each node while a plan is being made."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache, reduce
+from operator import or_
 
-from scheduler.model import Gpu, Node, Placement, Request, Slot, Snapshot
+from scheduler.cluster import ANY, EVERYWHERE, Cluster, index
+from scheduler.model import Gpu, Node, Request, Run, Slot, Slots, Snapshot
 
 LEAST_CPUS = 1
 LEAST_MEMORY_MIB = 1024
 SET_ASIDE = 16  # one part in this many goes with no GPU, so that a full node still takes CPU jobs
+
+
+@lru_cache(maxsize=4096)
+def _share(cpus: int, memory_mib: int, of: int, gpus: int) -> tuple[int, int]:
+    cpus -= cpus // SET_ASIDE
+    memory_mib -= memory_mib // SET_ASIDE // 1024 * 1024
+    return max(LEAST_CPUS, cpus * gpus // of), max(LEAST_MEMORY_MIB, memory_mib * gpus // of)
 
 
 @dataclass(slots=True)
@@ -21,13 +32,8 @@ class Room:
 
     def share(self, gpus: int) -> tuple[int, int]:
         """The CPUs and memory that go with this many of the node's GPUs."""
-        node, total = self.node, len(self.node.gpus) or 1
-        cpus = node.cpus - node.cpus // SET_ASIDE
-        memory_mib = node.memory_mib - node.memory_mib // SET_ASIDE // 1024 * 1024
-        return (
-            max(LEAST_CPUS, cpus * gpus // total),
-            max(LEAST_MEMORY_MIB, memory_mib * gpus // total),
-        )
+        node = self.node
+        return _share(node.cpus, node.memory_mib, len(node.gpus) or 1, gpus)
 
     def least(self, request: Request, gpus: int) -> tuple[int, int]:
         """The CPUs and memory without which the request cannot start here.
@@ -56,46 +62,108 @@ class Room:
 
     def most_fed(self, request: Request, gpus: int) -> int:
         """How many of `gpus` the free CPUs and memory are enough for."""
-        return next((n for n in range(gpus, 0, -1) if self.can_feed(request, n)), 0)
+        while gpus and not self.can_feed(request, gpus):
+            gpus -= 1
+        return gpus
+
+    def part_of(self, slot: Slot) -> Slot:
+        """As much of the slot as is free."""
+        gpus = tuple(gpu.uuid for gpu in self.gpus if gpu.uuid in slot.gpus)
+        host = min(slot.cpus, self.cpus), min(slot.memory_mib, self.memory_mib)
+        return Slot(slot.node, gpus, max(host[0], 0), max(host[1], 0))
 
 
 class Ledger:
-    def __init__(self, rooms: Iterable[Room]) -> None:
-        self.rooms = {room.node.name: room for room in sorted(rooms, key=lambda r: r.node.name)}
+    def __init__(self, cluster: Cluster, rooms: dict[str, Room]) -> None:
+        self.cluster, self.rooms = cluster, rooms
+        self.free_gpus = dict.fromkeys(cluster.types, 0)
+        # By type and number: the nodes on which just so many are free.
+        self.with_free = {kind: [0] * (cluster.widest + 1) for kind in cluster.types}
+        for room in rooms.values():
+            if room.gpus:
+                self._count(room, 1)
 
     @classmethod
-    def installed(cls, nodes: Iterable[Node]) -> "Ledger":
+    def installed(cls, cluster: Cluster) -> "Ledger":
         """The whole cluster, empty, as if everything worked."""
-        return cls(Room(node, list(node.gpus), node.cpus, node.memory_mib) for node in nodes)
+        rooms = {n.name: Room(n, list(n.gpus), n.cpus, n.memory_mib) for n in cluster.nodes}
+        return cls(cluster, rooms)
 
     @classmethod
-    def working(cls, nodes: Iterable[Node]) -> "Ledger":
-        """The part of the cluster that takes jobs, empty."""
-        return cls(
-            Room(node, [gpu for gpu in node.gpus if gpu.in_service], node.cpus, node.memory_mib)
-            for node in nodes
-            if node.online
-        )
+    def beside(
+        cls, cluster: Cluster, runs: Iterable[Run] = (), within: int = EVERYWHERE
+    ) -> "Ledger":
+        """The part of the cluster that takes jobs, less what these hold."""
+        nodes = cluster.nodes if within == EVERYWHERE else cluster.each(within)
+        rooms = {n.name: Room(n, [], n.cpus, n.memory_mib) for n in nodes if n.online}
+        held: set[str] = set()
+        for run in runs:
+            for slot in run.slots:
+                if room := rooms.get(slot.node):
+                    held.update(slot.gpus)
+                    room.cpus -= slot.cpus
+                    room.memory_mib -= slot.memory_mib
+        for room in rooms.values():
+            room.gpus = [gpu for gpu in room.node.gpus if gpu.uuid not in held and gpu.in_service]
+        return cls(cluster, rooms)
 
     @classmethod
     def free(cls, snapshot: Snapshot) -> "Ledger":
-        ledger = cls.working(snapshot.nodes)
-        for placement in snapshot.running:
-            ledger.take(placement)
-        return ledger
+        return cls.beside(index(snapshot.nodes), snapshot.running)
+
+    def each(self, mask: int) -> Iterator[Room]:
+        return (room for node in self.cluster.each(mask) if (room := self.rooms.get(node.name)))
+
+    def with_at_least(self, gpu_type: str, gpus: int) -> int:
+        return reduce(or_, self.with_free[gpu_type][gpus:], 0)
+
+    def open_to(self, request: Request) -> int:
+        """The nodes with a free GPU of a type that suits it."""
+        suitable = self.cluster.suitable(request).items()
+        return reduce(or_, (self.with_at_least(t, 1) & mask for t, mask in suitable if t), 0)
 
     def serving(self, request: Request) -> list[Room]:
-        return [room for room in self.rooms.values() if room.node.serves(request.account)]
+        return list(self.each(self.cluster.suitable(request)[ANY]))
 
     def acceptable(self, request: Request) -> list[Gpu]:
-        return [gpu for room in self.serving(request) for gpu in room.gpus if request.accepts(gpu)]
+        rooms = self.each(self.open_to(request))
+        return [gpu for room in rooms for gpu in room.gpus if request.accepts(gpu)]
 
-    def take(self, placement: Placement) -> None:
-        for slot in placement.slots:
-            self._take(slot)
+    def holds(self, slots: Slots) -> bool:
+        """Whether all of it is free."""
+        for slot in slots:
+            room = self.rooms.get(slot.node)
+            if room is None or slot.cpus > room.cpus or slot.memory_mib > room.memory_mib:
+                return False
+            if sum([gpu.uuid in slot.gpus for gpu in room.gpus]) != len(slot.gpus):
+                return False
+        return True
 
-    def _take(self, slot: Slot) -> None:
-        if room := self.rooms.get(slot.node):
-            room.gpus = [gpu for gpu in room.gpus if gpu.uuid not in slot.gpus]
-            room.cpus -= slot.cpus
-            room.memory_mib -= slot.memory_mib
+    def take(self, slots: Slots) -> None:
+        for slot in slots:
+            if room := self.rooms.get(slot.node):
+                self._set(room, [gpu for gpu in room.gpus if gpu.uuid not in slot.gpus])
+                room.cpus -= slot.cpus
+                room.memory_mib -= slot.memory_mib
+
+    def give(self, slots: Slots) -> None:
+        for slot in slots:
+            if room := self.rooms.get(slot.node):
+                free = {gpu.uuid for gpu in room.gpus}.union(slot.gpus)
+                self._set(room, [g for g in room.node.gpus if g.uuid in free and g.in_service])
+                room.cpus += slot.cpus
+                room.memory_mib += slot.memory_mib
+
+    def _set(self, room: Room, gpus: list[Gpu]) -> None:
+        self._count(room, -1)
+        room.gpus = gpus
+        self._count(room, 1)
+
+    def _count(self, room: Room, sign: int) -> None:
+        types = [gpu.type for gpu in room.gpus]
+        if not types:
+            return
+        alike = types.count(types[0]) == len(types)
+        for kind, number in [(types[0], len(types))] if alike else Counter(types).items():
+            self.with_free[kind][number] ^= self.cluster.bit[room.node.name]
+            self.free_gpus[kind] += sign * number

@@ -1,7 +1,23 @@
-"""What the scheduler is told, and what it answers."""
+"""What the scheduler is told, and what it answers. Times are seconds on the caller's clock."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+
+from scheduler.speeds import Profile
+
+POLICIES = {
+    "default": "Fair shares, learned speeds, reservations, and moves that pay.",
+    "fifo": "Strictly first come, first served.",
+    "backfill": "Fair share with a reservation and backfill, as Slurm.",
+    "tiresias": "Least GPU time first, in two queues.",
+    "gavel": "Max-min fairness over GPU types, in rounds of 6 minutes.",
+    "hops": "Latency ratio and an ILP over placements, without teams or preemption.",
+    "dally": "Delay scheduling by network tier, without teams.",
+}
+MECHANISMS = (
+    *("speeds", "latency_ratio", "ilp", "moves", "delay"),
+    *("fill", "reservation", "backfill", "reclaim", "exploration"),
+)
 
 # Cards report a little less than their label: an "80 GB" H100 has 79.6 GiB.
 GPU_MEMORY_TOLERANCE = 0.99
@@ -27,6 +43,7 @@ class Node:
     online: bool = True
     needs_account: bool = False
     only_account: str = ""
+    speed: float = 1.0  # against other servers with the same GPU type
 
     def serves(self, account: str) -> bool:
         """Whether it may run jobs for the owner of this Unix account ("" for none)."""
@@ -45,12 +62,30 @@ class Request:
     cpus: int | None = None  # for each node; None is in proportion to the GPUs
     memory_mib: int | None = None
     account: str = ""
+    # Worked out once, since every round looks at every job.
+    least: int = field(init=False, compare=False, repr=False)
+    most: int = field(init=False, compare=False, repr=False)
+    _hash: int = field(init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "least", min(self.gpu_counts))
+        object.__setattr__(self, "most", max(self.gpu_counts))
+        host = self.cpus, self.memory_mib, self.nodes, self.distributed
+        object.__setattr__(self, "_hash", hash((self.gpu_counts, self.taste, host)))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @property
+    def taste(self) -> object:
+        """Equal for requests that suit the same GPUs."""
+        return self.gpu_types, self.min_gpu_memory_mib, self.most > 1, self.account
 
     def accepts(self, gpu: Gpu) -> bool:
         if self.gpu_types:
             if gpu.type not in self.gpu_types:
                 return False
-        elif gpu.is_mig and max(self.gpu_counts) > 1:
+        elif gpu.is_mig and self.most > 1:
             return False  # MIG instances are cut off from each other: several only by name
         return (gpu.memory_mib or 0) >= self.min_gpu_memory_mib * GPU_MEMORY_TOLERANCE
 
@@ -62,6 +97,14 @@ class Job:
     user: str
     request: Request
     submitted_at: float = 0.0
+    time_limit_s: float | None = None
+    priority: int = 0  # among its owner's jobs only
+    resumable: bool = False
+    interruptible: bool = False
+    profile: Profile = field(default_factory=Profile)
+    # Of its earlier attempts.
+    attempts: int = 0
+    ran_s: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,16 +117,32 @@ class Slot:
     memory_mib: int
 
 
+Slots = tuple[Slot, ...]
+
+
+def gpu_count(slots: Iterable[Slot]) -> int:
+    return sum([len(slot.gpus) for slot in slots])
+
+
 @dataclass(frozen=True, slots=True)
 class Placement:
     job: int
-    team: str
-    user: str
-    slots: tuple[Slot, ...]
+    slots: Slots
 
-    @property
-    def gpu_count(self) -> int:
-        return sum(len(slot.gpus) for slot in self.slots)
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """A job that holds its slots."""
+
+    job: Job
+    slots: Slots
+    started_at: float = 0.0
+    measured_at: float = 0.0  # when the work done was what its profile says
+    stopping: bool = False
+    gpus: int = field(init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "gpus", gpu_count(self.slots))
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,25 +150,80 @@ class Team:
     weight: float = 1.0
     guaranteed_gpus: int = 0
     max_gpus: int | None = None
+    guaranteed_by_type: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def guarantee(self) -> int:
+        """Overall. Guarantees by type are part of it."""
+        return max(self.guaranteed_gpus, sum(self.guaranteed_by_type.values()))
+
+
+@dataclass(frozen=True, slots=True)
+class Reservation:
+    job: int
+    slots: Slots
+    after: tuple[int, ...]  # the jobs that it waits for; any other on its GPUs is a guest
+    made_at: float
+
+
+@dataclass(frozen=True, slots=True)
+class TimeShares:
+    """The state of the `gavel` policy. Figures are by job and GPU type."""
+
+    round_at: float
+    solved_at: float
+    solved_for: int
+    due: Mapping[int, Mapping[str, float]]
+    rounds_had: Mapping[int, Mapping[str, float]]
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    """What one round hands to the next. Losing it costs time, never safety."""
+
+    promises: tuple[Placement, ...] = ()  # slots that a stop is freeing for a job
+    reservations: tuple[Reservation, ...] = ()
+    declined_at: Mapping[int, float] = field(default_factory=dict)  # a wide placement, by job
+    waits_s: Mapping[str, tuple[float, ...]] = field(default_factory=dict)  # for tight ones
+    balanced_for: int = 0  # a hash of the jobs that the last rebalancing saw
+    balanced_at: float = 0.0
+    balance_at: float | None = None
+    balancings: int = 0
+    time_shares: TimeShares | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
     nodes: tuple[Node, ...]
     queue: tuple[Job, ...] = ()
-    running: tuple[Placement, ...] = ()
+    running: tuple[Run, ...] = ()
     teams: Mapping[str, Team] = field(default_factory=dict)
     user_caps: Mapping[str, int] = field(default_factory=dict)
-    # Decayed GPU-seconds by (team, user).
+    # Decayed GPU-seconds by (team, user), each priced by its type.
     usage: Mapping[tuple[str, str], float] = field(default_factory=dict)
+    now: float = 0.0
+    memory: Memory = Memory()
 
     def team(self, name: str) -> Team:
-        return self.teams.get(name) or Team()
+        return self.teams.get(name) or _ORDINARY
+
+
+_ORDINARY = Team()
 
 
 @dataclass(frozen=True, slots=True)
 class Policy:
+    name: str = "default"
     half_life_s: float = 7 * 86400
+    min_run_s: float = 300.0  # before which no job is preempted
+    restart_cost_s: float = 30.0
+    short_s: float = 900.0  # any job with a time limit this short may borrow
+    solver_limit_s: float = 2.0  # only a backstop: the solver is limited by work done
+    # The default policy's mechanisms that are switched off, to measure what each buys.
+    without: frozenset[str] = frozenset()
+    # When a distributed job takes a wider placement: "auto", "always" waits, "never" waits,
+    # and "blind" does not even prefer a tighter one.
+    delay: str = "auto"
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,6 +233,18 @@ class Reason:
 
 
 @dataclass(frozen=True, slots=True)
+class Stop:
+    job: int
+    for_job: int  # the job itself, if it is only moved
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
 class Plan:
-    starts: tuple[Placement, ...]
-    waiting: Mapping[int, Reason]
+    starts: tuple[Placement, ...] = ()
+    waiting: Mapping[int, Reason] = field(default_factory=dict)
+    stops: tuple[Stop, ...] = ()
+    memory: Memory = Memory()
+    wake_at: float | None = None  # when time alone may change the answer
+    solver_runs: int = 0
+    solver_fallbacks: int = 0

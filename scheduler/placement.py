@@ -1,12 +1,19 @@
 """Where a request goes: its shape on the empty cluster, then the tightest free fit."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, product
+from itertools import accumulate, chain, islice, product
+from typing import NamedTuple
 
+from scheduler.cluster import ANY, EVERYWHERE, Cluster
 from scheduler.ledger import Ledger, Room
-from scheduler.model import Gpu, Request, Slot
+from scheduler.model import Gpu, Request, Slot, Slots
+
+# How many nodes and racks that would do are compared. More would not change whether a job fits.
+NODES_COMPARED = 16
+RACKS_COMPARED = 4
+ORDINARY = Request()
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,92 +25,207 @@ class Shape:
     even: bool = True  # the nodes' GPU counts differ by one at most
     mixed: bool = False  # several GPU types in one job
 
+    def spread(self) -> "Shape":
+        return replace(self, nodes=None, even=False)
 
-@dataclass(frozen=True, slots=True)
-class Offer:
+
+class Offer(NamedTuple):
     room: Room
     gpus: Sequence[Gpu]
     most: int  # how many of them the room has CPUs and memory for
 
 
-Split = list[tuple[Offer, int]]
+class Fit(NamedTuple):
+    cost: tuple[int, ...]  # lower is better
+    split: list[tuple[Offer, int]]
+
+    def slots(self, request: Request) -> Slots:
+        return tuple(
+            Slot(offer.room.node.name, _pick_gpus(offer.gpus, n), *offer.room.grant(request, n))
+            for offer, n in self.split
+        )
+
+
+def may_spread(request: Request, shape: Shape) -> bool:
+    return request.distributed and request.nodes is None and shape.gpus > 1
 
 
 def shape_for(request: Request, gpus: int, installed: Ledger) -> Shape | None:
     """The best shape that the empty cluster holds, or None if it could never run."""
-    nodes = request.nodes or _fewest_nodes(_mixed_offers(request, installed), gpus)
+    if request.nodes is None and _best_fit(request, Shape(gpus, 1), installed):
+        return Shape(gpus, 1)
+    offers = _offers(request, installed, ANY, EVERYWHERE)
+    nodes = request.nodes or _fewest_nodes(list(offers), gpus)
     if nodes is None:
         return None
     for even, mixed in product((True, False), (False, True)):
         shape = Shape(gpus, nodes, even, mixed)
-        if _place_exactly(request, shape, installed):
+        if _best_fit(request, shape, installed):
             return shape
     return None
 
 
-def place(request: Request, shape: Shape, ledger: Ledger) -> tuple[Slot, ...] | None:
-    """All of a gang's slots, or None."""
-    slots = _place_exactly(request, shape, ledger)
-    if slots is None and request.distributed and request.nodes is None and shape.gpus > 1:
-        return _place_exactly(request, replace(shape, nodes=None, even=False), ledger)
-    return slots
+def place(request: Request, shape: Shape, ledger: Ledger) -> Slots | None:
+    """All of a gang's slots, on any type, or None."""
+    fit = _best_fit(request, shape, ledger)
+    if fit is None and may_spread(request, shape):
+        fit = _best_fit(request, shape.spread(), ledger)
+    return fit.slots(request) if fit else None
 
 
-def _place_exactly(request: Request, shape: Shape, ledger: Ledger) -> tuple[Slot, ...] | None:
-    splits = (
-        split
-        for pool in _pools(request, shape, ledger)
-        for offers in _neighbourhoods(pool, shape)
-        if (split := _split(request, shape, offers))
+def types_for(request: Request, shape: Shape, cluster: Cluster) -> list[str]:
+    if shape.mixed or not shape.gpus:
+        return [ANY]
+    return [kind for kind in cluster.suitable(request) if kind]
+
+
+def _best_fit(request: Request, shape: Shape, ledger: Ledger) -> Fit | None:
+    fits = (
+        find(request, shape, ledger, kind) for kind in types_for(request, shape, ledger.cluster)
     )
-    best = min(splits, key=lambda split: _split_cost(request, split), default=None)
-    if best is None:
+    return cheapest(fits)
+
+
+def cheapest(fits: Iterable[Fit | None]) -> Fit | None:
+    return min(filter(None, fits), key=lambda fit: fit.cost, default=None)
+
+
+def find(
+    request: Request,
+    shape: Shape,
+    ledger: Ledger,
+    gpu_type: str,
+    within: int = EVERYWHERE,
+    one_rack: bool = False,
+) -> Fit | None:
+    """On GPUs of this type, among these nodes."""
+    if gpu_type and ledger.free_gpus[gpu_type] < shape.gpus:
         return None
-    return tuple(
-        Slot(offer.room.node.name, _pick_gpus(offer.gpus, n), *offer.room.grant(request, n))
-        for offer, n in best
-    )
+    if shape.nodes == 1:
+        return _on_one_node(request, shape.gpus, ledger, gpu_type, within)
+    racks = ledger.cluster.racks
+    if len(racks) > 1:
+        if gpu_type:
+            within &= ledger.with_at_least(gpu_type, 1)
+        likely = (
+            rack & within for rack in racks if _may_hold(shape, ledger, gpu_type, rack & within)
+        )
+        fits = (_on_nodes(request, shape, ledger, gpu_type, rack) for rack in likely)
+        fit = cheapest(islice(filter(None, fits), RACKS_COMPARED))
+        if fit or one_rack:
+            return fit
+    return _on_nodes(request, shape, ledger, gpu_type, within)
 
 
-def _pools(request: Request, shape: Shape, ledger: Ledger) -> list[list[Offer]]:
-    """Sets of offers that one job may combine: one for each GPU type, unless it mixes them."""
-    if shape.gpus == 0:
-        return [
-            [Offer(room, (), 0) for room in ledger.serving(request) if room.can_feed(request, 0)]
-        ]
-    if shape.mixed:
-        return [_mixed_offers(request, ledger)]
-    pools = defaultdict(list)
-    for offer in _mixed_offers(request, ledger):
-        for gpu_type in {gpu.type for gpu in offer.gpus}:
-            gpus = [gpu for gpu in offer.gpus if gpu.type == gpu_type]
-            pools[gpu_type].append(Offer(offer.room, gpus, min(offer.most, len(gpus))))
-    return [pools[gpu_type] for gpu_type in sorted(pools)]
+def scatter(request: Request, gpus: int, ledger: Ledger, gpu_type: str, within: int) -> Fit | None:
+    """As a scheduler that knows nothing of networks would: the smallest gaps first."""
+    split = []
+    for offer in _offers(request, ledger, gpu_type, within):
+        split.append((offer, min(offer.most, gpus)))
+        if (gpus := gpus - offer.most) <= 0:
+            return Fit((), split)
+    return None
 
 
-def _mixed_offers(request: Request, ledger: Ledger) -> list[Offer]:
-    offers = []
-    for room in ledger.serving(request):
-        gpus = [gpu for gpu in room.gpus if request.accepts(gpu)]
-        if most := room.most_fed(request, len(gpus)):
-            offers.append(Offer(room, gpus, most))
-    return offers
+def _may_hold(shape: Shape, ledger: Ledger, gpu_type: str, nodes: int) -> bool:
+    if not nodes or not gpu_type:
+        return bool(nodes)
+    free = enumerate(ledger.with_free[gpu_type])
+    return sum([number * (mask & nodes).bit_count() for number, mask in free]) >= shape.gpus
 
 
-def _neighbourhoods(offers: list[Offer], shape: Shape) -> Iterator[list[Offer]]:
-    if shape.nodes != 1:
-        racks = defaultdict(list)
-        for offer in offers:
-            racks[offer.room.node.rack].append(offer)
-        yield from racks.values()
-    yield offers
+def _offers(
+    request: Request,
+    ledger: Ledger,
+    gpu_type: str,
+    within: int,
+    least: int = 1,
+    roomy: bool = False,
+) -> Iterator[Offer]:
+    """Of at least so many GPUs. Those of one type come fullest first, or else roomiest first."""
+    cluster = ledger.cluster
+    if least == 0:
+        within &= cluster.suitable(request)[ANY]
+        bare = cluster.without_gpus
+        rooms = chain(ledger.each(within & bare), ledger.each(within & ~bare))
+        yield from (Offer(room, (), 0) for room in rooms if room.can_feed(request, 0))
+        return
+    within &= cluster.suitable(request).get(gpu_type, 0)
+    masks = ledger.with_free[gpu_type][least:] if gpu_type else [ledger.open_to(request)]
+    for mask in reversed(masks) if roomy else masks:
+        for room in ledger.each(mask & within) if mask & within else ():
+            gpus = [g for g in room.gpus if gpu_type in (g.type, ANY) and request.accepts(g)]
+            if (most := room.most_fed(request, len(gpus))) >= least:
+                yield Offer(room, gpus, most)
+
+
+def _on_one_node(
+    request: Request, gpus: int, ledger: Ledger, gpu_type: str, within: int
+) -> Fit | None:
+    best = None
+    for offer in islice(_offers(request, ledger, gpu_type, within, gpus), NODES_COMPARED):
+        cost = (1, 1, *_cost(request, offer, gpus))
+        if best is None or cost < best.cost:
+            best = Fit(cost, [(offer, gpus)])
+        if gpu_type and not cost[3]:
+            break  # it strands nothing, and the later ones are emptier
+    return best
+
+
+def _on_nodes(
+    request: Request, shape: Shape, ledger: Ledger, gpu_type: str, within: int
+) -> Fit | None:
+    offers = _enough_offers(request, shape, ledger, gpu_type, within)
+    sizes = _sizes(shape, offers)
+    if sizes is None:
+        return None
+    split = []
+    costs: list[tuple[int, ...]] = []
+    for size in sorted(set(sizes), reverse=True):
+        ranked = sorted(
+            (_cost(request, offer, size), n) for n, offer in enumerate(offers) if offer.most >= size
+        )[: sizes.count(size)]
+        if len(ranked) < sizes.count(size):
+            return None
+        costs += [cost for cost, _ in ranked]
+        split += [(offers[n], size) for _, n in ranked]
+        taken = {n for _, n in ranked}
+        offers = [offer for n, offer in enumerate(offers) if n not in taken]
+    racks = {offer.room.node.rack for offer, _ in split}
+    return Fit((len(split), len(racks), *map(sum, zip(*costs, strict=True))), split)
+
+
+def _enough_offers(
+    request: Request, shape: Shape, ledger: Ledger, gpu_type: str, within: int
+) -> list[Offer]:
+    """The roomiest nodes until the shape fits, and the fullest to compare them with."""
+    least = shape.gpus // shape.nodes if shape.nodes and shape.even else min(shape.gpus, 1)
+    found: dict[str, Offer] = {}
+    for offer in _offers(request, ledger, gpu_type, within, least, roomy=True):
+        found[offer.room.node.name] = offer
+        if not shape.mixed and len(found) >= (shape.nodes or 1) and _fits(shape, found.values()):
+            for tight in islice(_offers(request, ledger, gpu_type, within, least), len(found) + 4):
+                found[tight.room.node.name] = tight
+            break
+    return sorted(found.values(), key=lambda offer: offer.room.node.name)
+
+
+def _fits(shape: Shape, offers: Iterable[Offer]) -> bool:
+    mosts = sorted((offer.most for offer in offers), reverse=True)[: shape.nodes]
+    if shape.nodes and shape.even:
+        each, extra = divmod(shape.gpus, shape.nodes)
+        return not extra or mosts[extra - 1] > each
+    return sum(mosts) >= shape.gpus
 
 
 def _fewest_nodes(offers: list[Offer], gpus: int) -> int | None:
-    if gpus == 0:
-        return 1
     totals = accumulate(sorted((offer.most for offer in offers), reverse=True))
     return next((nodes for nodes, total in enumerate(totals, 1) if total >= gpus), None)
+
+
+def even_sizes(gpus: int, nodes: int) -> list[int]:
+    each, extra = divmod(gpus, nodes)
+    return [each + 1] * extra + [each] * (nodes - extra)
 
 
 def _sizes(shape: Shape, offers: list[Offer]) -> list[int] | None:
@@ -112,28 +234,12 @@ def _sizes(shape: Shape, offers: list[Offer]) -> list[int] | None:
     if nodes is None or nodes > len(offers) or 0 < shape.gpus < nodes:
         return None
     if shape.even:
-        each, extra = divmod(shape.gpus, nodes)
-        return [each + 1] * extra + [each] * (nodes - extra)
+        return even_sizes(shape.gpus, nodes)
     sizes: list[int] = []
     for most in sorted((offer.most for offer in offers), reverse=True)[:nodes]:
         nodes_after = nodes - len(sizes) - 1
         sizes.append(min(most, shape.gpus - sum(sizes) - nodes_after))
     return sizes if sum(sizes) == shape.gpus else None
-
-
-def _split(request: Request, shape: Shape, offers: list[Offer]) -> Split | None:
-    sizes = _sizes(shape, offers)
-    if sizes is None:
-        return None
-    split = []
-    for size in sizes:
-        large_enough = (offer for offer in offers if offer.most >= size)
-        best = min(large_enough, key=lambda offer: _cost(request, offer, size), default=None)
-        if best is None:
-            return None
-        split.append((best, size))
-        offers = [offer for offer in offers if offer is not best]
-    return split
 
 
 def _cost(request: Request, offer: Offer, gpus: int) -> tuple[int, ...]:
@@ -142,20 +248,14 @@ def _cost(request: Request, offer: Offer, gpus: int) -> tuple[int, ...]:
     cpus, memory_mib = room.grant(request, gpus)
     left = len(room.gpus) - gpus
     after = Room(room.node, [], room.cpus - cpus, room.memory_mib - memory_mib)
-    stranded_before = len(room.gpus) - room.most_fed(Request(), len(room.gpus))
-    stranded = left - after.most_fed(Request(), left) - stranded_before
+    if stranded := left - after.most_fed(ORDINARY, left):
+        stranded -= len(room.gpus) - room.most_fed(ORDINARY, len(room.gpus))
     return (
         any(gpu.is_mig for gpu in offer.gpus),
         max(stranded, 0),
         left if gpus else len(room.node.gpus),
-        min((gpu.memory_mib or 0 for gpu in offer.gpus), default=0),
+        min([gpu.memory_mib or 0 for gpu in offer.gpus], default=0),
     )
-
-
-def _split_cost(request: Request, split: Split) -> tuple[int, ...]:
-    racks = {offer.room.node.rack for offer, _ in split}
-    costs = (_cost(request, offer, gpus) for offer, gpus in split)
-    return (len(split), len(racks), *map(sum, zip(*costs, strict=True)))
 
 
 def _pick_gpus(gpus: Sequence[Gpu], count: int) -> tuple[str, ...]:
@@ -168,18 +268,3 @@ def _pick_gpus(gpus: Sequence[Gpu], count: int) -> tuple[str, ...]:
     if whole is None:
         whole = [uuid for group in sorted(groups, key=len, reverse=True) for uuid in group]
     return tuple(whole[:count])
-
-
-class Shapes:
-    """Each request's shapes on one cluster, most GPUs first, worked out once."""
-
-    def __init__(self, installed: Ledger) -> None:
-        self.installed = installed
-        self._known: dict[Request, list[Shape]] = {}
-
-    def of(self, request: Request) -> list[Shape]:
-        if request not in self._known:
-            counts = sorted(request.gpu_counts, reverse=True)
-            shapes = (shape_for(request, gpus, self.installed) for gpus in counts)
-            self._known[request] = [shape for shape in shapes if shape]
-        return self._known[request]

@@ -6,6 +6,8 @@ from django.core.exceptions import ValidationError
 from django.core.validators import MaxValueValidator, MinValueValidator, RegexValidator
 from django.db import models
 
+from scheduler import model
+
 MAX_GPUS = 1_000_000
 
 validate_name = RegexValidator(
@@ -39,8 +41,9 @@ class Team(models.Model):
         "guaranteed GPUs",
         default=0,
         validators=[MaxValueValidator(MAX_GPUS)],
-        help_text="While it holds fewer, the team is served first. No job is stopped for it.",
+        help_text="Others may borrow them while they are idle, and must give them back.",
     )
+    guaranteed_by_type = models.JSONField(default=dict, blank=True)  # part of the overall figure
     max_gpus = models.PositiveIntegerField(
         "GPU cap",
         null=True,
@@ -57,6 +60,9 @@ class Team(models.Model):
 
     def __str__(self) -> str:
         return self.name
+
+    def for_scheduler(self) -> model.Team:
+        return model.Team(self.weight, self.guaranteed_gpus, self.max_gpus, self.guaranteed_by_type)
 
 
 class User(AbstractUser):

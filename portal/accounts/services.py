@@ -14,8 +14,10 @@ DEFAULT_TEAM = "default"
 
 @transaction.atomic
 def save_team(team: Team, members: Iterable[User] | None = None) -> Team:
-    if team.max_gpus is not None and team.guaranteed_gpus > team.max_gpus:
-        text = f"The cap of {team.max_gpus} is below the guarantee of {team.guaranteed_gpus}."
+    team.guaranteed_by_type = {k.lower(): n for k, n in team.guaranteed_by_type.items() if n}
+    guarantee = team.for_scheduler().guarantee
+    if team.max_gpus is not None and guarantee > team.max_gpus:
+        text = f"The cap of {team.max_gpus} is below the guarantee of {guarantee}."
         raise ValidationError({"max_gpus": [text]})
     team.save()
     if members is not None:

@@ -11,8 +11,12 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from portal.api.conventions import caller
+from portal.api.forecast import AdviceSerializer, ReasonSerializer
+from portal.api.speeds import SpeedSerializer
+from portal.forecast import advice, estimates
 from portal.jobs import access, queries, services, submission
 from portal.jobs.models import Attempt, Job, Worker
+from portal.speeds import summary
 from portal.telemetry import logs
 from portal.validation import StrictSerializer, parameters
 
@@ -39,18 +43,15 @@ class AttemptSerializer(serializers.ModelSerializer[Attempt]):
         fields = ("number", "outcome", "exit_code", "started_at", "ended_at", "placement")
 
 
-class ReasonSerializer(serializers.Serializer[Any]):
-    code = serializers.CharField()
-    text = serializers.CharField()
-
-
 class JobSerializer(serializers.ModelSerializer[Job]):
     name = serializers.CharField()
     owner = serializers.CharField(source="owner.username")
     team = serializers.CharField(source="team.name")
     reason = serializers.SerializerMethodField()
     spec = serializers.SerializerMethodField()
-    estimated_start = serializers.DateTimeField(default=None, allow_null=True)
+    estimated_start = serializers.SerializerMethodField(
+        help_text="Null unless it is queued and an estimate is possible."
+    )
     attempts = AttemptSerializer(many=True)
 
     class Meta:
@@ -65,6 +66,11 @@ class JobSerializer(serializers.ModelSerializer[Job]):
         detail = job.reason_detail if self._inside(job) else ""
         return {"code": job.reason_code, "text": f"{job.reason_text} {detail}".strip()}
 
+    @extend_schema_field(serializers.DateTimeField(allow_null=True))
+    def get_estimated_start(self, job: Job) -> str | None:
+        at = estimates.stored(job).at
+        return serializers.DateTimeField().to_representation(at) if at else None
+
     @extend_schema_field(submission.SubmissionSerializer)
     def get_spec(self, job: Job) -> dict[str, Any]:
         return job.spec(private=self._inside(job))
@@ -73,10 +79,14 @@ class JobSerializer(serializers.ModelSerializer[Job]):
         return access.may_look_inside(caller(self.context["request"]), job)
 
 
-class DryRunSerializer(serializers.Serializer[Any]):
+class WhySerializer(AdviceSerializer):
+    id = serializers.IntegerField()
+    state = serializers.CharField()
+
+
+class DryRunSerializer(AdviceSerializer):
     spec = submission.SubmissionSerializer()
     warnings = serializers.ListField(child=serializers.CharField())
-    estimated_start = serializers.DateTimeField(allow_null=True)
 
 
 class SharingSerializer(StrictSerializer):
@@ -101,7 +111,7 @@ class JobViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, viewsets.Gene
     lookup_value_regex = r"[0-9]{1,18}"
 
     def get_queryset(self) -> QuerySet[Job]:
-        return queries.with_placements()
+        return queries.with_placements().select_related("estimate")
 
     @extend_schema(
         request=submission.SubmissionSerializer,
@@ -113,7 +123,8 @@ class JobViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, viewsets.Gene
         if parameters(SubmitParameters, request)["dry_run"]:
             checked = submission.check(caller(request), request.data)
             spec = checked.job.spec(private=True)
-            return Response({"spec": spec, "warnings": checked.warnings, "estimated_start": None})
+            told = AdviceSerializer(advice.for_submission(checked.job)).data
+            return Response({"spec": spec, "warnings": checked.warnings, **told})
         job = services.submit(
             caller(request), request.data, request.headers.get("Idempotency-Key", "")
         )
@@ -127,6 +138,21 @@ class JobViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, viewsets.Gene
         change.is_valid(raise_exception=True)
         services.share(job, change.validated_data["share_with_team"])
         return self.retrieve(request)
+
+    @extend_schema(responses=WhySerializer)
+    @action(detail=True)
+    def why(self, request: Request, pk: str) -> Response:
+        """Why it waits, until when, and the smallest changes that would start it sooner."""
+        job = self.get_object()
+        told = AdviceSerializer(advice.for_job(job)).data
+        reason = JobSerializer(context=self.get_serializer_context()).get_reason(job)
+        return Response({"id": job.pk, "state": job.state, **told, "reason": reason})
+
+    @extend_schema(responses=SpeedSerializer)
+    @action(detail=True)
+    def speed(self, request: Request, pk: str) -> Response:
+        """Its progress, the time left, and its speed on each GPU type and server."""
+        return Response(SpeedSerializer(summary.of(self._open_job(request))).data)
 
     @extend_schema(request=None)
     @action(detail=True, methods=["post"])
@@ -152,9 +178,7 @@ class JobViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, viewsets.Gene
     @action(detail=True)
     def log(self, request: Request, pk: str) -> StreamingHttpResponse:
         """The output's raw bytes. The header X-Next-Offset says where to go on."""
-        job = self.get_object()
-        if not access.may_look_inside(caller(request), job):
-            raise PermissionDenied(access.PRIVATE)
+        job = self._open_job(request)
         wanted = parameters(LogParameters, request)
         worker = queries.find_worker(job, wanted["attempt"], wanted["worker"])
         if worker is None and (wanted["attempt"] or job.attempts.exists()):
@@ -169,6 +193,12 @@ class JobViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, viewsets.Gene
                 "Content-Disposition": f'attachment; filename="job-{job.pk}.log"',
             },
         )
+
+    def _open_job(self, request: Request) -> Job:
+        job = self.get_object()
+        if not access.may_look_inside(caller(request), job):
+            raise PermissionDenied(access.PRIVATE)
+        return job
 
     def _own_job(self, request: Request) -> Job:
         job = self.get_object()

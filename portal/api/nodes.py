@@ -17,6 +17,7 @@ from portal.api.conventions import AdminsWrite, caller
 from portal.control import overview
 from portal.inventory import installer, queries, services
 from portal.inventory.models import JoinToken, Node
+from portal.speeds.queries import server_speeds
 from portal.telemetry import live
 from portal.validation import StrictSerializer
 
@@ -48,15 +49,23 @@ class NodeSerializer(StrictSerializer, serializers.ModelSerializer[Node]):
     state = serializers.CharField(read_only=True, help_text="online, silent or retired.")
     enforced = serializers.ListField(child=serializers.CharField(), read_only=True)
     gpus = serializers.SerializerMethodField()
+    speed = serializers.SerializerMethodField(help_text="Against its twins; null if unknown.")
 
     class Meta:
         model = Node
         read_only_fields = ("name", "simulated", "cpus", "memory_mib", "problem", "last_seen_at")
-        fields = (*read_only_fields, "state", "rack", "trusted", "enforced", "gpus")
+        fields = (*read_only_fields, "state", "rack", "trusted", "enforced", "speed", "gpus")
 
     @cached_property
     def _holders(self) -> dict[int, overview.Holder]:
         return overview.holders_by_gpu()
+
+    @cached_property
+    def _speeds(self) -> dict[str, float]:
+        return {name: speed.factor for name, speed in server_speeds().items()}
+
+    def get_speed(self, node: Node) -> float | None:
+        return self._speeds.get(node.name)
 
     @extend_schema_field(GpuSerializer(many=True))
     def get_gpus(self, node: Node) -> Any:

@@ -7,8 +7,9 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from portal.accounts import services, tokens
-from portal.accounts.models import Team, Token, User
+from portal.accounts.models import MAX_GPUS, Team, Token, User
 from portal.api.conventions import AdminsWrite, caller
+from portal.inventory import queries as inventory
 from portal.jobs import queries
 from portal.validation import NameField, StrictSerializer
 
@@ -35,10 +36,29 @@ def _assign(instance: object, values: dict[str, Any]) -> None:
 class TeamSerializer(HoldingSerializer):
     counted_by = "team"
     members = NameField("username", many=True, required=False, queryset=User.objects.all())
+    guaranteed_by_type = serializers.DictField(
+        child=serializers.IntegerField(min_value=0, max_value=MAX_GPUS),
+        required=False,
+        help_text="GPUs by type. They count towards `guaranteed_gpus`.",
+    )
 
     class Meta:
         model = Team
-        fields = ("name", "weight", "guaranteed_gpus", "max_gpus", "members", "held_gpus")
+        fields = (
+            *("name", "weight", "guaranteed_gpus", "guaranteed_by_type"),
+            *("max_gpus", "members", "held_gpus"),
+        )
+
+    def validate_guaranteed_by_type(self, gpus: dict[str, int]) -> dict[str, int]:
+        before = self.instance.guaranteed_by_type if isinstance(self.instance, Team) else {}
+        known = sorted({*inventory.gpu_types(), *before})
+        for name in gpus:
+            if name.lower() not in known:
+                have = ", ".join(known) or "no GPUs"
+                raise serializers.ValidationError(
+                    f"There is no GPU type {name[:80]!r}. This cluster has {have}."
+                )
+        return gpus
 
     def create(self, validated_data: dict[str, Any]) -> Team:
         return self.update(Team(), validated_data)

@@ -3,7 +3,7 @@ from drf_spectacular.renderers import OpenApiJsonRenderer
 from drf_spectacular.views import SpectacularAPIView, SpectacularSwaggerView
 from rest_framework.routers import SimpleRouter
 
-from portal.api import cluster, jobs, nodes, people
+from portal.api import cluster, jobs, nodes, people, scheduler
 
 router = SimpleRouter()
 router.register("jobs", jobs.JobViewSet, basename="job")
@@ -17,6 +17,7 @@ urlpatterns = [
     *router.urls,
     path("me/", people.MeView.as_view()),
     path("cluster/", cluster.ClusterView.as_view()),
+    path("scheduler/", scheduler.SchedulerView.as_view()),
     path("usage.csv", cluster.UsageView.as_view(), name="usage"),
     path("join-tokens/", nodes.JoinTokenView.as_view()),
     path("agent/join/", nodes.JoinView.as_view()),

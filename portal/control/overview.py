@@ -19,6 +19,8 @@ from portal.control.models import Pulse
 from portal.inventory import queries as inventory
 from portal.inventory.models import Gpu, Node, NodeState
 from portal.jobs.models import PLACED, GpuClaim, Job, JobEvent, State
+from portal.speeds.learning import ServerSpeed
+from portal.speeds.queries import server_speeds
 from portal.telemetry import history, live
 from scheduler import fragmentation
 from scheduler.ledger import Ledger
@@ -66,6 +68,7 @@ class NodeView:
     free_memory_mib: int
     problem: str
     unknown_workers: int
+    speed: ServerSpeed | None
     gpus: tuple[GpuView, ...]
 
     @property
@@ -154,9 +157,10 @@ def build() -> Overview:
     now, nodes = timezone.now(), inventory.current_nodes()
     # Read first: if a job moves while we read the rest, the next version differs.
     last_event = JobEvent.objects.aggregate(last=Max("id"))["last"]
-    state, _ = snapshot.load(nodes, now, usage={})
-    found, rooms = fragmentation.measure(state), Ledger.free(state).rooms
+    state, _ = snapshot.load(nodes, now, usage={}, with_speeds=False)
+    found, rooms = fragmentation.measure(state, snapshot.policy()), Ledger.free(state).rooms
     holders, samples = holders_by_gpu(), live.latest(node.pk for node in nodes)
+    speeds = server_speeds()
     views = tuple(
         NodeView(
             name=node.name,
@@ -169,6 +173,7 @@ def build() -> Overview:
             free_memory_mib=rooms[node.name].memory_mib if node.name in rooms else 0,
             problem=node.problem,
             unknown_workers=node.unknown_workers,
+            speed=speeds.get(node.name),
             gpus=tuple(
                 gpu_view(
                     node,

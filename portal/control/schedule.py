@@ -11,14 +11,18 @@ from django.db import transaction
 
 from portal.accounts.models import Team, User
 from portal.control import rendezvous, snapshot
+from portal.control.models import SchedulerMemory
 from portal.inventory import queries as inventory
 from portal.inventory.models import Node
 from portal.jobs.models import Attempt, GpuClaim, Job, State, Worker
 from portal.jobs.transitions import move
+from portal.speeds import recording
 from portal.telemetry.usage import decayed_usage
 from scheduler import invariants, words
+from scheduler.cluster import Cluster, index
 from scheduler.cycle import decide
-from scheduler.model import Placement, Plan, Policy, Reason, Snapshot
+from scheduler.model import Memory, Placement, Plan, Policy, Reason, Snapshot, Stop, gpu_count
+from scheduler.speeds import Profile
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +36,8 @@ BATCH = 500
 
 def schedule(now: datetime) -> set[int]:
     """Returns the nodes that have something new to do."""
-    if not snapshot.due_jobs(now).exists():
+    movable = Job.objects.filter(state=State.RUNNING, stored_resources__resumable=True)
+    if not snapshot.due_jobs(now).exists() and not movable.exists():
         return set()
     policy = snapshot.policy()
     # Deciding happens outside the transaction, so a slow round holds up no submission.
@@ -44,6 +49,8 @@ def schedule(now: datetime) -> set[int]:
         touched = _apply(plan, _with_locked_caps(state, plan), nodes, now)
         _park([*unreadable, *throwing], now)
         _write_reasons(plan, now)
+        if plan.memory != state.memory or plan.solver_runs:
+            SchedulerMemory.write(plan.memory, plan.solver_runs, plan.solver_fallbacks)
     return touched
 
 
@@ -52,6 +59,13 @@ def _decide_despite_bad_jobs(state: Snapshot, policy: Policy) -> tuple[Plan, lis
         return decide(state, policy), []
     except Exception:
         logger.exception("The scheduler failed; looking for the jobs that cause it")
+    # Without its memory, and with nothing to move, only queued jobs are left to blame.
+    fixed = (
+        replace(run.job, resumable=False, interruptible=False, profile=Profile())
+        for run in state.running
+    )
+    running = tuple(replace(run, job=job) for run, job in zip(state.running, fixed, strict=True))
+    state = replace(state, running=running, memory=Memory())
     throwing = _throwing(state, policy)
     queue = tuple(job for job in state.queue if job.id not in throwing)
     return decide(replace(state, queue=queue), policy), throwing
@@ -71,8 +85,10 @@ def _throwing(state: Snapshot, policy: Policy) -> list[int]:
 
 def _with_locked_caps(state: Snapshot, plan: Plan) -> Snapshot:
     """An admin who lowers a cap now either comes before these starts, or waits for them."""
-    users = User.objects.filter(username__in={start.user for start in plan.starts})
-    teams = Team.objects.filter(name__in={start.team for start in plan.starts})
+    starting = {start.job for start in plan.starts}
+    jobs = [job for job in state.queue if job.id in starting]
+    users = User.objects.filter(username__in={job.user for job in jobs})
+    teams = Team.objects.filter(name__in={job.team for job in jobs})
     user_caps = {
         u.username: u.max_gpus
         for u in users.select_for_update(no_key=True)
@@ -88,26 +104,44 @@ def _with_locked_caps(state: Snapshot, plan: Plan) -> Snapshot:
 def _apply(plan: Plan, state: Snapshot, nodes: list[Node], now: datetime) -> set[int]:
     by_name = {node.name: node for node in nodes}
     refused = invariants.violations(state, plan)
+    for job, problem in refused.items():
+        logger.warning("The plan for job %s is not carried out: %s", job, problem)
     touched: set[int] = set()
     for start in plan.starts:
         if start.job in refused:
-            logger.warning("Job %s does not start after all: %s", start.job, refused[start.job])
             continue
         hosts = [by_name[slot.node] for slot in start.slots]
         try:
             with transaction.atomic():
-                _start(start, hosts, now)
+                _start(start, hosts, index(state.nodes), now)
             touched.update(host.pk for host in hosts)
         except Exception:
             logger.exception("Could not start job %s", start.job)
             _park([start.job], now)
+    for stop in plan.stops:
+        if stop.job not in refused:
+            touched.update(_preempt(stop, now))
     return touched
 
 
-def _start(start: Placement, hosts: list[Node], now: datetime) -> None:
-    job = Job(pk=start.job, state=State.QUEUED)
+def _preempt(stop: Stop, now: datetime) -> list[int]:
+    """Returns the nodes that must signal it."""
+    job = Job.objects.select_for_update(no_key=True).only("state").get(pk=stop.job)
+    if job.state not in (State.STARTING, State.RUNNING):
+        return []  # cancelled meanwhile
+    move(job, State.STOPPING, Reason("preempted", stop.text), now)
+    job.attempts.filter(ended_at=None).update(stop_requested_at=now, preempted_because=stop.text)
+    workers = Worker.objects.filter(attempt__job=job, ended_at=None)
+    return list(workers.values_list("node", flat=True))
+
+
+def _start(start: Placement, hosts: list[Node], cluster: Cluster, now: datetime) -> None:
+    job = Job.objects.only("workload").get(pk=start.job)
+    job.state = State.QUEUED
     where = ", ".join(host.name for host in hosts)
-    reason = Reason("starting", f"Placed on {where} with {words.count(start.gpu_count, 'GPU')}.")
+    reason = Reason(
+        "starting", f"Placed on {where} with {words.count(gpu_count(start.slots), 'GPU')}."
+    )
     if not move(job, State.STARTING, reason, now, not_before=None):
         return  # cancelled meanwhile
     address, port = rendezvous.lease(hosts, seed=start.job)
@@ -118,6 +152,7 @@ def _start(start: Placement, hosts: list[Node], now: datetime) -> None:
         master_port=port,
         placed_at=now,
     )
+    recording.placed(attempt, job.workload, start.slots, hosts, cluster)
     for rank, (slot, host) in enumerate(zip(start.slots, hosts, strict=True)):
         worker = Worker.objects.create(
             attempt=attempt, node=host, rank=rank, cpus=slot.cpus, memory_mib=slot.memory_mib

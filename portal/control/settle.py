@@ -12,6 +12,7 @@ from portal.control.verdict import Verdict, cancelled, judge
 from portal.inventory.models import SILENT_AFTER, Gpu, NodeState
 from portal.jobs.models import Attempt, GpuClaim, Job, JobEvent, Outcome, State, Worker
 from portal.jobs.transitions import move
+from portal.speeds import recording
 from scheduler import words
 from scheduler.model import Reason
 
@@ -63,7 +64,7 @@ class _Settlement:
 
     def run(self) -> set[int]:
         self._note_start()
-        verdict = judge(self.job, self.workers) or self._gang_never_formed()
+        verdict = judge(self.job, self.attempt, self.workers) or self._gang_never_formed()
         for worker in self._holding():
             if worker.ended_at:
                 self._release(worker, worker.ended_at)
@@ -79,7 +80,8 @@ class _Settlement:
         if verdict and must_stop:
             self._stop(verdict)
         self._note_silence(verdict)
-        return left if must_stop else set()
+        is_hurried = self.attempt.preempted_because and self.job.cancel_requested_at
+        return left if must_stop or is_hurried else set()
 
     def _holding(self) -> list[Worker]:
         return [worker for worker in self.workers if not worker.released_at]
@@ -123,7 +125,10 @@ class _Settlement:
         ):
             return False
         since = max(since, self.watching_since, worker.node.connected_at or since)
-        return (self.now - since).total_seconds() > settings.STOP_GRACE_S + settings.KILL_DEADLINE_S
+        allowed_s = (
+            self.attempt.warning_s(self.job) + settings.STOP_GRACE_S + settings.KILL_DEADLINE_S
+        )
+        return (self.now - since).total_seconds() > allowed_s
 
     def _release(self, worker: Worker, at: datetime) -> None:
         worker.released_at = min(max(at, self.attempt.placed_at), self.now)
@@ -148,25 +153,25 @@ class _Settlement:
         attempt.ended_at = max(worker.released_at or self.now for worker in self.workers)
         attempt.outcome, attempt.exit_code = verdict.outcome, verdict.exit_code
         attempt.save(update_fields=["ended_at", "outcome", "exit_code"])
-        # A process that may still be alive must not get a twin.
-        all_gone = all(worker.ended_at or worker.node.retired_at for worker in self.workers)
-        spent = job.attempts.filter(outcome__in=RETRIED).count()
-        retry = verdict.outcome in RETRIED and spent <= job.resources.retries and all_gone
-        if retry and not job.cancel_requested_at:
-            pause = timedelta(seconds=min(2 ** (spent - 1), LONGEST_RETRY_PAUSE_S))
-            text = f"{verdict.reason.text} Retry {spent} of {job.resources.retries} follows."
-            reason = Reason("retrying", text)
-            move(
-                job,
-                State.QUEUED,
-                reason,
-                attempt.ended_at,
-                verdict.detail,
-                not_before=self.now + pause,
-            )
-            return
-        if retry:
+        recording.ended(
+            attempt, job.workload, resumed=job.resources.resumable and attempt.number > 1
+        )
+        if again := self._again(verdict):
+            if not job.cancel_requested_at:
+                reason, not_before = again
+                move(
+                    job,
+                    State.QUEUED,
+                    reason,
+                    attempt.ended_at,
+                    verdict.detail,
+                    not_before=not_before,
+                )
+                return
             verdict = replace(verdict, outcome=Outcome.CANCELLED, reason=cancelled(job))
+        elif verdict.outcome == Outcome.PREEMPTED:
+            text = f"{verdict.reason.text} It is not run again, as it may still be alive."
+            verdict = replace(verdict, reason=Reason("preempted", text))
         ends = {Outcome.SUCCEEDED: State.SUCCEEDED, Outcome.CANCELLED: State.CANCELLED}
         state = ends.get(verdict.outcome, State.FAILED)
         move(
@@ -177,6 +182,25 @@ class _Settlement:
             verdict.detail,
             exit_code=verdict.exit_code,
         )
+
+    def _again(self, verdict: Verdict) -> tuple[Reason, datetime | None] | None:
+        """Why and from when the job is queued again, if it is. A preemption spends no retry."""
+        # A process that may still be alive must not get a twin.
+        if not all(worker.ended_at or worker.node.retired_at for worker in self.workers):
+            return None
+        if verdict.outcome == Outcome.PREEMPTED:
+            return Reason("preempted", f"{verdict.reason.text} It is queued again."), None
+        if verdict.outcome not in RETRIED:
+            return None
+        spent, retries = (
+            self.job.attempts.filter(outcome__in=RETRIED).count(),
+            self.job.resources.retries,
+        )
+        if spent > retries:
+            return None
+        pause = timedelta(seconds=min(2 ** (spent - 1), LONGEST_RETRY_PAUSE_S))
+        text = f"{verdict.reason.text} Retry {spent} of {retries} follows."
+        return Reason("retrying", text), self.now + pause
 
     def _note_silence(self, verdict: Verdict | None) -> None:
         silent = ", ".join(w.node.name for w in self._holding() if w.node.state == NodeState.SILENT)

@@ -9,10 +9,11 @@ from django.db import transaction
 from django.db.models import F
 from django.utils import timezone
 
-from agents.protocol import Assignment, Desired, Launch, Report, WorkerReport
+from agents.protocol import Assignment, Desired, Launch, Progress, Report, WorkerReport
 from portal.inventory import services as inventory
 from portal.inventory.models import Gpu, Node
 from portal.jobs.models import GpuClaim, JobEvent, Worker
+from portal.speeds import recording
 from portal.telemetry import live
 from portal.telemetry.logs import log_of
 from portal.wakeups import wake_scheduler
@@ -21,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 REREAD_AFTER_S = 5.0  # in case a hint was lost
 CLOCK_TOLERANCE_S = 2.0
+PROGRESS_EVERY_S = 60.0
 
 
 class SupersededError(Exception):
@@ -40,6 +42,8 @@ class Session:
         self._open: dict[str, Assignment] = {}  # the node's workers that have not ended
         self._stored: dict[str, WorkerReport] = {}
         self._reported: tuple[WorkerReport, ...] = ()
+        self._ranks: dict[str, tuple[int, int]] = {}  # with their attempts
+        self._progress: dict[str, tuple[Progress, float, float]] = {}  # stored; first and last when
         self._gpus: set[str] = set()
         self._read_at = float("-inf")
 
@@ -50,6 +54,7 @@ class Session:
         if time.monotonic() - self._read_at > REREAD_AFTER_S:
             self._reread()
         self._store_logs(report)
+        self._store_progress(report)
         news = [seen for worker in report.workers if (seen := self._news_of(worker))]
         if news or report.inventory:
             self._store(report, news)
@@ -76,6 +81,18 @@ class Session:
                     log_of(chunk.key).append(chunk.offset, chunk.data, settings.LOG_CAP_BYTES)
                 except OSError as error:  # the bytes wait on the node
                     logger.error("Could not store a log: %s", error)
+
+    def _store_progress(self, report: Report) -> None:
+        """Often while a worker is young, then seldom, and before its end is stored."""
+        now, ended = time.monotonic(), {worker.key for worker in report.workers if worker.ended_at}
+        for key, progress in report.progress.items():
+            if key not in self._open:
+                continue
+            last, first_at, last_at = self._progress.get(key, (None, now, now))
+            is_due = now - last_at >= min((now - first_at) / 10, PROGRESS_EVERY_S)
+            if progress != last and (is_due or key in ended):
+                recording.progressed(*self._ranks[key], progress, timezone.now())
+                self._progress[key] = progress, first_at, now
 
     def _news_of(self, worker: WorkerReport) -> WorkerReport | None:
         """What is not stored yet. An exit counts only once the whole log is safely here."""
@@ -122,6 +139,8 @@ class Session:
         workers = Worker.objects.filter(node=node, ended_at=None).select_related("attempt")
         self._open = {worker.key: _assignment(worker) for worker in workers}
         self._stored = {key: seen for key, seen in self._stored.items() if key in self._open}
+        self._ranks = {worker.key: (worker.attempt_id, worker.rank) for worker in workers}
+        self._progress = {key: seen for key, seen in self._progress.items() if key in self._open}
         self._gpus = set(node.gpus.values_list("uuid", flat=True))
         self._read_at = time.monotonic()
         unknown = sum(
@@ -150,9 +169,13 @@ def _tell_owners(missing: list[Gpu]) -> None:
 
 
 def _assignment(worker: Worker) -> Assignment:
-    stop = bool(worker.attempt.stop_requested_at or worker.released_at)
+    attempt = worker.attempt
+    is_warned = attempt.preempted_because and not worker.released_at
     return Assignment(
-        key=worker.key, launch=None if worker.started_at else _launch(worker), stop=stop
+        key=worker.key,
+        launch=None if worker.started_at else _launch(worker),
+        stop=bool(attempt.stop_requested_at or worker.released_at),
+        warn_for_s=attempt.warning_s(attempt.job) if is_warned else 0.0,
     )
 
 
@@ -178,4 +201,7 @@ def _launch(worker: Worker) -> Launch:
         nodes=tuple(attempt.workers.values_list("node__name", flat=True)),
         master_address=attempt.master_address,
         master_port=attempt.master_port,
+        signal=job.resources.signal or "",
+        signal_lead_s=job.resources.signal_lead_s,
+        signal_target=job.resources.signal_target,
     )

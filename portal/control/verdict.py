@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from gpuyard.units import format_duration
-from portal.jobs.models import Job, Outcome, Worker
+from portal.jobs.models import Attempt, Job, Outcome, Worker
 from scheduler import words
 from scheduler.model import Reason
 
@@ -20,7 +20,7 @@ class Verdict:
     detail: str = ""  # may name the owner's files
 
 
-def judge(job: Job, workers: Sequence[Worker]) -> Verdict | None:
+def judge(job: Job, attempt: Attempt, workers: Sequence[Worker]) -> Verdict | None:
     """None while nothing has gone wrong and some worker is still at work."""
     found = [failure for worker in workers if (failure := _failure(job, worker))]
     endings = [at for worker in workers if worker.cause == "exit" and (at := worker.ending_at)]
@@ -28,9 +28,14 @@ def judge(job: Job, workers: Sequence[Worker]) -> Verdict | None:
         found.append(
             Verdict(max(endings), Outcome.SUCCEEDED, Reason("succeeded", "Exited with code 0."), 0)
         )
+    code = next((worker.exit_code for worker in workers if worker.exit_code is not None), None)
     if job.cancel_requested_at:
-        code = next((worker.exit_code for worker in workers if worker.exit_code is not None), None)
         found.append(Verdict(job.cancel_requested_at, Outcome.CANCELLED, cancelled(job), code))
+    # Work that was finished before the signal reached it is not done again.
+    has_succeeded = any(verdict.outcome == Outcome.SUCCEEDED for verdict in found)
+    if attempt.preempted_because and attempt.stop_requested_at and not has_succeeded:
+        reason = Reason("preempted", attempt.preempted_because)
+        found.append(Verdict(attempt.stop_requested_at, Outcome.PREEMPTED, reason, code))
     return min(found, key=lambda verdict: verdict.at, default=None)
 
 

@@ -4,6 +4,7 @@ import secrets
 from datetime import timedelta
 from typing import Any, ClassVar
 
+from django.conf import settings
 from django.db import models
 from django.db.models import Q
 from django.urls import reverse
@@ -32,6 +33,7 @@ class Outcome(models.TextChoices):
     SUCCEEDED = "succeeded"
     FAILED = "failed"
     CANCELLED = "cancelled"
+    PREEMPTED = "preempted"
     TIMED_OUT = "timed_out"
     LAUNCH_FAILED = "launch_failed"
     LOST = "lost"
@@ -43,6 +45,7 @@ class Job(models.Model):
     given_name = models.CharField(max_length=200, blank=True)
     stored_resources = models.JSONField()
     stored_payload = models.JSONField()
+    workload = models.CharField(max_length=64, blank=True)
     share_with_team = models.BooleanField(default=False)
     idempotency_key = models.CharField(max_length=255, blank=True)
     request_digest = models.CharField(max_length=64, blank=True)
@@ -122,6 +125,7 @@ class Attempt(models.Model):
     placed_at = models.DateTimeField()
     started_at = models.DateTimeField(null=True)
     stop_requested_at = models.DateTimeField(null=True)
+    preempted_because = models.TextField(blank=True)  # if that is why it was told to stop
     ended_at = models.DateTimeField(null=True)
     outcome = models.CharField(max_length=16, choices=Outcome, null=True)
     exit_code = models.IntegerField(null=True)
@@ -139,6 +143,13 @@ class Attempt(models.Model):
                 name="one_attempt_a_port",
             ),
         ]
+
+    def warning_s(self, job: Job) -> float:
+        """How long it has between its own signal and TERM, once it is told to stop."""
+        asked = job.resources
+        if not (self.preempted_because and asked.signal) or job.cancel_requested_at:
+            return 0.0
+        return float(min(asked.signal_lead_s, settings.MAX_WARNING_S))
 
 
 def new_worker_key() -> str:

@@ -1,7 +1,10 @@
 """A submission, in the two halves that are stored: what all members see, and what is private."""
 
+import hashlib
+import json
 from dataclasses import dataclass, field
 
+from agents.journal import SignalTarget
 from scheduler.model import Request
 
 
@@ -16,8 +19,12 @@ class Resources:
     memory_mib: int | None = None
     time_limit_s: int | None = None
     retries: int = 0
+    priority: int = 0
     resumable: bool = False
     interruptible: bool = False
+    signal: str | None = None
+    signal_lead_s: int = 60
+    signal_target: SignalTarget = "handlers"
 
     @property
     def gpu_counts(self) -> tuple[int, ...]:
@@ -43,3 +50,9 @@ class Payload:
     args: list[str] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
     workdir: str | None = None
+    workload: str | None = None
+
+    def workload_key(self, owner_id: int) -> str:
+        """Runs with the same key share what is learned of their speed."""
+        what = self.workload or [self.command, self.script, self.args]
+        return hashlib.sha256(json.dumps([owner_id, what]).encode()).hexdigest()

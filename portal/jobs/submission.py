@@ -2,13 +2,14 @@
 
 import re
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, get_args
 
 from django.conf import settings
 from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 from rest_framework.serializers import ValidationError
 
+from agents.journal import SignalTarget
 from agents.orders import RESERVED_VARIABLES
 from portal.accounts.models import MAX_GPUS, Team, User
 from portal.inventory import queries as inventory
@@ -16,11 +17,13 @@ from portal.jobs.models import Job
 from portal.jobs.spec import Payload, Resources
 from portal.validation import StrictSerializer
 from scheduler import admission, model
-from scheduler.ledger import Ledger
+from scheduler.cluster import index
+from scheduler.options import menu
 
 MAX_SCRIPT_BYTES = 1 << 20
 MAX_TEXT_BYTES = 100 << 10  # Linux passes at most 128 KiB in one argument
 MAX_ITEMS = 1000
+SIGNALS = ("USR1", "USR2", "TERM", "INT", "HUP", "QUIT", "URG", "XCPU")
 SBATCH = re.compile(r"^[ \t]*#SBATCH\b", re.MULTILINE)
 VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
@@ -94,6 +97,27 @@ class SubmissionSerializer(StrictSerializer):
     retries = serializers.IntegerField(min_value=0, max_value=100, required=False)
     resumable = _flag("It checkpoints, so it may be stopped and moved.")
     interruptible = _flag("It may be requeued to make room for another team.")
+    priority = serializers.IntegerField(
+        min_value=-1000, max_value=1000, required=False, help_text="Among your own jobs."
+    )
+    workload = Text(
+        required=False,
+        allow_null=True,
+        max_length=200,
+        trim_whitespace=True,
+        help_text="Your runs with one tag share their learned speeds. Default: by the command.",
+    )
+    signal = Text(
+        required=False, allow_null=True, help_text="Sent before a time limit or a preemption."
+    )
+    signal_lead_s = serializers.IntegerField(min_value=1, max_value=86400, required=False)
+    signal_target = serializers.ChoiceField(get_args(SignalTarget), required=False)
+
+    def validate_signal(self, name: str | None) -> str | None:
+        name = (name or "").strip().upper().removeprefix("SIG")
+        if name and name not in SIGNALS:
+            raise ValidationError(f"Choose one of {', '.join(SIGNALS)}.")
+        return name or None
 
     def validate_command(self, command: str | None) -> str | None:
         return _as_on_unix(command, MAX_TEXT_BYTES)
@@ -149,7 +173,19 @@ class SubmissionSerializer(StrictSerializer):
                 )
         if attrs.get("resumable"):
             attrs["interruptible"] = True
+        _check_warning(attrs)
         return attrs
+
+
+def _check_warning(attrs: dict[str, Any]) -> None:
+    usual = Resources()
+    lead_s, limit_s = attrs.get("signal_lead_s", usual.signal_lead_s), attrs.get("time_limit_s")
+    if attrs.get("signal") and limit_s and lead_s >= limit_s:
+        text = f"The signal would come {lead_s:,} s before a time limit of only {limit_s:,} s."
+        raise ValidationError({"signal_lead_s": [text]})
+    for name in () if attrs.get("signal") else ("signal_lead_s", "signal_target"):
+        if attrs.get(name, getattr(usual, name)) != getattr(usual, name):
+            raise ValidationError({"signal": [f"Name the signal that {name} is for."]})
 
 
 def _as_on_unix(text: str | None, limit: int) -> str | None:
@@ -182,10 +218,7 @@ def check(user: User, data: object) -> Checked:
     serializer = SubmissionSerializer(data=data)
     serializer.is_valid(raise_exception=True)
     values = serializer.validated_data
-    resources, payload = (
-        kind(**{field.name: values[field.name] for field in fields(kind) if field.name in values})
-        for kind in (Resources, Payload)
-    )
+    resources, payload = Resources(**_part(values, Resources)), Payload(**_part(values, Payload))
     job = Job(
         owner=user,
         team=_team(user, values.get("team")),
@@ -193,8 +226,13 @@ def check(user: User, data: object) -> Checked:
         share_with_team=values.get("share_with_team", False),
         stored_resources=vars(resources),
         stored_payload=vars(payload),
+        workload=payload.workload_key(user.pk),
     )
     return Checked(job, _admit(job))
+
+
+def _part(values: dict[str, Any], kind: type[Resources | Payload]) -> dict[str, Any]:
+    return {field.name: values[field.name] for field in fields(kind) if field.name in values}
 
 
 def _team(user: User, name: str | None) -> Team:
@@ -226,7 +264,7 @@ def _admit(job: Job) -> list[str]:
     if len(refusals) == len(counts):
         refusal: admission.Refusal | None = refusals[counts[0]]
     else:
-        refusal = admission.unknown_types(wish.request, Ledger.installed(cluster.nodes))
+        refusal = admission.unknown_types(wish.request, menu(index(cluster.nodes)).installed)
     if refusal:
         raise ValidationError({refusal.field or "non_field_errors": [refusal.text]})
     return [f"It cannot run with {gpus} GPUs. {no.text}" for gpus, no in refusals.items()]

@@ -17,8 +17,9 @@ EXPLANATIONS = {
     "short_of_cpus": "The GPUs would do, but their node has too few CPUs left.",
     "short_of_memory": "The GPUs would do, but their node has too little memory left.",
     "scattered": "They suit a waiting job, but too few are free together.",
-    "over_quota": "The jobs that could use them are held back by a cap.",
+    "over_quota": "The jobs that could use them are held back by a cap or others' guarantees.",
     "wrong_type": "No waiting job accepts their type, memory size or node.",
+    "reserved": "They are kept for a job that waits for the rest of its GPUs.",
 }
 
 
@@ -35,7 +36,7 @@ def dashboard(request: SignedIn) -> HttpResponse:
     active = list(mine.exclude(state__in=ENDED)[:SHOWN_JOBS])
     context = {
         **_map(picture),
-        "problems": problems(picture),
+        "problems": problems(picture, for_admin=request.user.is_admin),
         "mine": [*active, *mine.filter(state__in=ENDED)[: SHOWN_JOBS - len(active)]],
         "queue": jobs.filter(state=State.QUEUED).order_by("id")[:SHOWN_JOBS],
     }
@@ -72,7 +73,7 @@ def _map(picture: overview.Overview) -> dict[str, object]:
     return {"overview": picture, "totals": totals, "dense": len(picture.gpus) >= DENSE_FROM_GPUS}
 
 
-def problems(picture: overview.Overview) -> list[Problem]:
+def problems(picture: overview.Overview, for_admin: bool) -> list[Problem]:
     found = []
     for node in picture.nodes:
         texts = [f"GPU {gpu.index} is {gpu.state}." for gpu in node.gpus if gpu.is_faulty]
@@ -82,6 +83,8 @@ def problems(picture: overview.Overview) -> list[Problem]:
             texts.append(
                 f"It runs {words.count(node.unknown_workers, 'job')} unknown to the portal."
             )
+        if for_admin and node.speed and node.speed.is_slow:
+            texts.append(f"It runs at {node.speed}.")
         if node.problem:
             texts.append(node.problem)
         if texts:

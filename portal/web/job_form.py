@@ -13,10 +13,16 @@ from gpuyard import units
 from portal.accounts.models import User
 from portal.inventory import queries as inventory
 from portal.jobs.models import Job
+from portal.jobs.submission import SIGNALS
 from scheduler import words
 
 # Where the form's field has another name than the submission's.
-RENAMED = {"script": "command", "memory_mib": "memory", "time_limit_s": "time_limit"}
+WITHOUT_UNIT = {
+    "memory_mib": "memory",
+    "time_limit_s": "time_limit",
+    "signal_lead_s": "signal_lead",
+}
+RENAMED = {"script": "command", **WITHOUT_UNIT}
 
 
 class Parsed(forms.CharField):
@@ -119,8 +125,34 @@ class JobForm(forms.Form):
     share_with_team = forms.BooleanField(
         required=False, label="My team may see the command, environment and output"
     )
-    resumable = forms.BooleanField(required=False, widget=forms.HiddenInput)
-    interruptible = forms.BooleanField(required=False, widget=forms.HiddenInput)
+    resumable = forms.BooleanField(
+        required=False,
+        label="Resumable: it checkpoints, and picks up from there when it is run again",
+        help_text="It may borrow idle GPUs, and be moved to faster ones or paused for others.",
+    )
+    interruptible = forms.BooleanField(
+        required=False,
+        label="Interruptible: it may be run again from its start",
+        help_text="It may borrow another team's idle GPUs, until that team needs them.",
+    )
+    signal = forms.ChoiceField(
+        label="Warning signal",
+        required=False,
+        choices=[("", "none"), *((name, name) for name in SIGNALS)],
+        help_text="Before its time limit or a preemption.",
+    )
+    signal_lead = Parsed(units.parse_duration, "60s", label="How long before")
+    signal_target = forms.ChoiceField(
+        label="Sent to",
+        required=False,
+        choices=[("", "processes that handle it"), ("main", "the first process"), ("all", "all")],
+    )
+    priority = forms.IntegerField(
+        required=False,
+        widget=forms.NumberInput({"placeholder": "0"}),
+        help_text="Among your own jobs. Higher goes first.",
+    )
+    workload = Parsed(str, "by the command", help_text="Runs with one tag share learned speeds.")
 
     def __init__(self, user: User, data: Any, like: Job | None) -> None:
         super().__init__(data, initial=_initial(like) if like else None, label_suffix="")
@@ -135,7 +167,14 @@ class JobForm(forms.Form):
 
     @property
     def more_options_used(self) -> bool:
-        names = ("nodes", "cpus", "memory", "retries", "args", "env", "distributed")
+        return self._any_used("nodes", "cpus", "memory", "retries", "args", "env", "distributed")
+
+    @property
+    def scheduling_options_used(self) -> bool:
+        warning = "signal", "signal_lead", "signal_target"
+        return self._any_used("resumable", "interruptible", "priority", "workload", *warning)
+
+    def _any_used(self, *names: str) -> bool:
         return any(self[name].value() or self[name].errors for name in names)
 
     def submission(self) -> dict[str, Any]:
@@ -147,7 +186,7 @@ class JobForm(forms.Form):
             values["script"] = values.pop("command").lstrip("\ufeff \t\r\n")
         elif "args" in values:
             values["script"] = values.pop("command")
-        theirs = {"memory": "memory_mib", "time_limit": "time_limit_s"}
+        theirs = {ours: name for name, ours in WITHOUT_UNIT.items()}
         return {theirs.get(name, name): value for name, value in values.items()}
 
 
@@ -159,6 +198,9 @@ def _initial(job: Job) -> dict[str, Any]:
         "env": "\n".join(_variable_line(name, value) for name, value in payload.env.items()),
         "gpus": ", ".join(map(str, resources.gpu_counts)),
         "retries": resources.retries or None,
+        "priority": resources.priority or None,
+        "signal_lead": units.format_duration(resources.signal_lead_s) if resources.signal else "",
+        "signal_target": resources.signal_target.replace("handlers", ""),
         "memory": f"{resources.memory_mib}M" if resources.memory_mib else "",
         "time_limit": units.format_duration(resources.time_limit_s)
         if resources.time_limit_s

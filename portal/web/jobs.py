@@ -10,8 +10,10 @@ from rest_framework.serializers import ValidationError
 
 from portal import validation
 from portal.control import overview
-from portal.jobs import access, queries, services
+from portal.forecast import advice, estimates
+from portal.jobs import access, queries, services, submission
 from portal.jobs.models import Job, State
+from portal.speeds import summary
 from portal.web.common import SignedIn, errors_into, posted, require
 from portal.web.job_form import RENAMED, JobForm
 
@@ -32,7 +34,13 @@ def job_list(request: SignedIn, mine: bool) -> HttpResponse:
 
 def queue(request: SignedIn) -> HttpResponse:
     waiting = Job.objects.filter(state=State.QUEUED).order_by("id")
-    return render(request, "jobs/queue.html", {"page": _page(request, waiting)})
+    page = _page(request, waiting.select_related("estimate").prefetch_related("attempts"))
+    context = {
+        "page": page,
+        "rows": [(job, estimates.stored(job)) for job in page],
+        "accuracy": estimates.accuracy(),
+    }
+    return render(request, "jobs/queue.html", context)
 
 
 def _page(request: SignedIn, jobs: QuerySet[Job]) -> Any:
@@ -56,6 +64,29 @@ def submit(request: SignedIn, pk: int | None = None) -> HttpResponse:
     return render(request, "jobs/submit.html", context, status=400 if form.errors else 200)
 
 
+@require_POST
+def preview(request: SignedIn) -> HttpResponse:
+    """What submitting the form, as it now stands, would lead to."""
+    typed = request.POST.copy()
+    if not typed.get("command", "").strip():
+        typed["command"] = "true"  # resources are often chosen first
+    form = JobForm(request.user, typed, None)
+    context: dict[str, Any] = {}
+    if form.is_valid():
+        with errors_into(form, RENAMED):
+            checked = submission.check(request.user, form.submission())
+            context = {"warnings": checked.warnings, **_advised(advice.for_submission(checked.job))}
+    context["refusals"] = [
+        *form.non_field_errors(),
+        *(f"{field.label}: {error}" for field in form for error in field.errors),
+    ]
+    return render(request, "jobs/preview.html", context)
+
+
+def _advised(told: advice.Advice) -> dict[str, Any]:
+    return {"advice": told, "accuracy": estimates.accuracy()}
+
+
 def detail(request: SignedIn, pk: int) -> HttpResponse:
     job = get_object_or_404(queries.with_placements(), pk=pk)
     attempts = list(job.attempts.all())
@@ -66,6 +97,8 @@ def detail(request: SignedIn, pk: int) -> HttpResponse:
         if shown is None:
             raise Http404
     claims = [claim for worker in workers for claim in worker.claims.all()]
+    inside = access.may_look_inside(request.user, job)
+    speed = summary.of(job) if inside else None
     context = {
         "job": job,
         "attempts": attempts,
@@ -73,9 +106,11 @@ def detail(request: SignedIn, pk: int) -> HttpResponse:
         "shown": shown,
         "missing_gpus": [c.gpu for c in claims if c.gpu.missing_since and not c.ended_at],
         "events": job.events.all(),
-        "inside": access.may_look_inside(request.user, job),
+        "inside": inside,
+        "speed": speed if speed and (speed.speeds or speed.done is not None) else None,
         "owns": access.owns(request.user, job),
         "may_cancel": access.may_cancel(request.user, job),
+        **(_advised(advice.for_job(job)) if job.state == State.QUEUED else {}),
     }
     return render(request, "jobs/detail.html", context)
 

@@ -11,6 +11,7 @@ from portal.control import overview
 from portal.inventory import installer, queries, services
 from portal.inventory.models import Gpu, JoinToken, Node
 from portal.jobs.models import Worker
+from portal.speeds.queries import server_speeds
 from portal.telemetry import live
 from portal.web.common import SignedIn, admins_only, portal_url, posted
 
@@ -62,6 +63,7 @@ def detail(request: SignedIn, name: str) -> HttpResponse:
             for g in node.gpus.all()
         ],
         "workers": workers,
+        "speed": server_speeds().get(node.name),
         "held_cpus": sum(worker.cpus for worker in workers),
         "held_memory_mib": sum(worker.memory_mib for worker in workers),
         "enforcement": [

@@ -1,15 +1,18 @@
 from django.contrib.auth import views as auth
 from django.urls import path, reverse_lazy
 
-from portal.web import account, charts, cluster, health, jobs, nodes, people
+from portal.web import account, charts, cluster, health, jobs, nodes, people, scheduler
 
 urlpatterns = [
     path("", cluster.dashboard, name="dashboard"),
     path("fragmentation/", cluster.fragmentation, name="fragmentation"),
     path("queue/", jobs.queue, name="queue"),
+    path("scheduler/", scheduler.overview, name="scheduler"),
+    path("scheduler/policy/", scheduler.choose_policy, name="scheduler-policy"),
     path("jobs/", jobs.job_list, {"mine": False}, name="jobs"),
     path("jobs/mine/", jobs.job_list, {"mine": True}, name="my-jobs"),
     path("jobs/new/", jobs.submit, name="job-new"),
+    path("jobs/new/preview/", jobs.preview, name="job-preview"),
     path("jobs/<int:pk>/", jobs.detail, name="job"),
     path("jobs/<int:pk>/copy/", jobs.submit, name="job-copy"),
     path("jobs/<int:pk>/cancel/", jobs.cancel, name="job-cancel"),

@@ -4,6 +4,7 @@ localizeTimes(document);
 document.querySelector("[aria-invalid=true]")?.focus();
 if (document.querySelector("[data-live]")) import("./live.js");
 if (document.querySelector("[data-charts]")) import("./charts.js");
+if (document.querySelector("[data-preview]")) import("./preview.js");
 if (document.getElementById("log")) import("./log.js");
 
 document.addEventListener("submit", (event) => {
@@ -29,7 +30,9 @@ document.addEventListener("change", async ({ target }) => {
     if (file.size > 2 ** 20) throw new Error("it is larger than 1 MiB");
     const bytes = new Uint8Array(await file.arrayBuffer());
     const encoding = { "255,254": "utf-16le", "254,255": "utf-16be" }[bytes.slice(0, 2).join()] ?? "utf-8";
-    document.getElementById(target.dataset.loadInto).value = new TextDecoder(encoding, { fatal: true }).decode(bytes);
+    const field = document.getElementById(target.dataset.loadInto);
+    field.value = new TextDecoder(encoding, { fatal: true }).decode(bytes);
+    field.dispatchEvent(new Event("input", { bubbles: true }));
   } catch (error) {
     target.setCustomValidity(`Cannot load this file: ${error instanceof TypeError ? "it is not UTF-8" : error.message}.`);
     target.reportValidity();

@@ -10,7 +10,7 @@ from django.utils import timezone
 from rest_framework.test import APIClient
 
 from agents.devices.simulated import SimulatedBackend
-from agents.protocol import Inventory, LogChunk, Report, WorkerReport
+from agents.protocol import Inventory, LogChunk, Progress, Report, WorkerReport
 from portal.accounts import services as accounts
 from portal.accounts import tokens
 from portal.accounts.models import Team, User
@@ -70,6 +70,11 @@ class Agent:
 
     def start(self, job, **more):
         return self.observe(job, started_at=timezone.now().timestamp(), **more)
+
+    def progress(self, job, done, total, rate, source="output"):
+        self.session.refresh()
+        seen = Progress(source=source, done=done, total=total, rate=rate)
+        self.report(progress={self.key(job): seen})
 
     def end(self, job, exit_code=0, cause="exit", **more):
         now = timezone.now().timestamp()

@@ -19,6 +19,7 @@ PAGES = (
     "",
     "fragmentation/",
     "queue/",
+    "scheduler/",
     "jobs/",
     "jobs/mine/",
     "jobs/new/",
@@ -29,6 +30,7 @@ PAGES += ("nodes/n1/", "people/", "account/", "account/password/", "charts/clust
 PAGES += ("charts/nodes/n1/", "charts/jobs/{job}/", "{plotly}")
 READS = ("jobs/", "jobs/{job}/", "nodes/", "nodes/n1/", "teams/", "teams/vision/", "users/")
 READS += ("users/owner/", "tokens/", "me/", "cluster/", "usage.csv", "schema/", "docs/")
+READS += ("jobs/{job}/why/", "scheduler/")
 ADMIN_PAGES = (
     "add-node/",
     "people/add-team/",
@@ -48,7 +50,11 @@ ROUTES = [
     ("GET", "sign-in/", None, EVERYONE),
     ("GET", "welcome/MQ/bad/", None, EVERYONE),
     ("GET", "jobs/{job}/copy/", None, INSIDE),
+    ("GET", "api/v1/jobs/{job}/speed/", None, INSIDE),
     ("POST", "jobs/new/", {"command": "true"}, MEMBERS),
+    ("POST", "jobs/new/preview/", {"gpus": "1"}, MEMBERS),
+    ("POST", "scheduler/policy/", {"policy": "fifo"}, ADMIN),
+    ("PATCH", "api/v1/scheduler/", {"policy": "fifo"}, ADMIN),
     ("POST", "jobs/{job}/cancel/", {}, CANCELLERS),
     ("POST", "jobs/{job}/again/", {}, OWNER),
     ("POST", "jobs/{job}/share/", {"share": "yes"}, OWNER),

@@ -12,7 +12,10 @@ def test_a_job_gets_the_type_and_memory_that_it_asks_for():
     nodes = [node("a", 4, "a100", 80), node("v", 4, "v100", 32)]
     assert layout(nodes, job(types=["a100"])) == {"a": 1}
     assert layout(nodes, job(min_gpu_memory_mib=40 * 1024)) == {"a": 1}
-    assert layout(nodes, job()) == {"v": 1}, "large cards are kept for those who need them"
+
+
+def test_of_equally_fast_cards_the_large_are_kept_for_those_who_need_them():
+    assert layout([node("a", 4, gib=80), node("b", 4, gib=40)], job()) == {"b": 1}
 
 
 def test_a_card_sold_as_80_gb_satisfies_80():

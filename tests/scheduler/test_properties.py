@@ -1,3 +1,4 @@
+import os
 import re
 from collections import Counter
 from dataclasses import replace
@@ -7,9 +8,21 @@ from hypothesis import strategies as st
 
 from scheduler import admission, fragmentation, invariants
 from scheduler.cycle import decide
-from scheduler.model import Plan, Policy, Team
-from tests.scheduler.builders import after, cluster, held, job, node
+from scheduler.model import POLICIES, Placement, Plan, Policy, Run, Stop, Team
+from tests.scheduler.builders import (
+    after,
+    cluster,
+    held,
+    holdings,
+    job,
+    node,
+    settled,
+    speeds,
+    stopped,
+    where,
+)
 
+EXAMPLES = int(os.getenv("PROPERTY_EXAMPLES", "100"))
 TYPES = st.sampled_from(["a100", "v100"])
 
 
@@ -21,6 +34,7 @@ def nodes(draw, name):
         cpus=draw(st.integers(1, 32)),
         memory_gib=draw(st.integers(1, 64)),
         rack=draw(st.sampled_from("12")),
+        speed=draw(st.sampled_from([1.0, 1.0, 0.6])),
         online=draw(st.integers(0, 5)) < 5,
     )
     usual = draw(TYPES)
@@ -29,55 +43,128 @@ def nodes(draw, name):
     return replace(made, gpus=tuple(gpus))
 
 
+WORKLOADS = [None, speeds(a100=3, v100=1, t4=0.3), speeds(2.0, a100=1, v100=2), speeds(v100=1)]
 jobs = st.builds(
     job,
-    gpus=st.lists(st.integers(0, 10), min_size=1, max_size=2),
+    gpus=st.integers(1, 4) | st.lists(st.integers(0, 10), min_size=1, max_size=2),
     team=st.sampled_from("ab"),
     user=st.sampled_from("xyz"),
-    types=st.sets(TYPES),
-    nodes=st.none() | st.integers(1, 3),
+    types=st.just(()) | st.sets(TYPES),
+    nodes=st.sampled_from([None, None, None, 1, 2, 3]),
     distributed=st.booleans(),
-    cpus=st.none() | st.integers(1, 16),
-    memory_mib=st.none() | st.integers(100, 40_000),
+    cpus=st.none() | st.none() | st.integers(1, 16),
+    memory_mib=st.none() | st.none() | st.integers(100, 40_000),
+    time_limit_s=st.sampled_from([None, 600, 7200]),
+    priority=st.integers(0, 1),
+    resumable=st.booleans(),
+    interruptible=st.booleans(),
+    speeds=st.sampled_from(WORKLOADS),
+    work=st.sampled_from([None, 500, 5000, 50_000]),
 )
-teams = st.builds(Team, st.floats(0.1, 5), st.integers(0, 4), st.none() | st.integers(0, 12))
+teams = st.builds(
+    Team,
+    st.floats(0.1, 5),
+    st.integers(0, 6),
+    st.none() | st.integers(0, 12),
+    st.dictionaries(TYPES, st.integers(1, 3), max_size=1),
+)
 clusters = st.builds(
     cluster,
     st.integers(1, 5).flatmap(lambda n: st.tuples(*(nodes(f"n{i}") for i in range(n)))),
     st.lists(jobs, min_size=1, max_size=15),
     teams=st.dictionaries(st.sampled_from("ab"), teams),
-    user_caps=st.dictionaries(st.sampled_from("xyz"), st.integers(0, 8)),
+    user_caps=st.dictionaries(st.sampled_from("xyz"), st.integers(0, 8), max_size=1),
 )
+# Between two rounds: the seconds that pass, which runs end, and the jobs that come.
+changes = st.tuples(
+    st.sampled_from([0, 20, 400, 4000]),
+    st.sets(st.integers(0, 9), max_size=3),
+    st.lists(jobs, max_size=4),
+)
+histories = st.tuples(clusters, st.lists(changes, min_size=3, max_size=8))
+policies = st.sampled_from(["default"] * 6 + list(POLICIES)).map(Policy)
 
 
-@settings(max_examples=300)
-@given(clusters)
-def test_a_plan_overcommits_nothing_and_explains_every_job_left(snapshot):
-    made = decide(snapshot, Policy())
-    slots = [slot for start in made.starts for slot in start.slots]
-    assert max(Counter(uuid for slot in slots for uuid in slot.gpus).values(), default=1) == 1
+def rounds(history, policy):
+    snapshot, steps = history
+    for seconds, ends, new in steps:
+        made = decide(snapshot, policy)
+        yield snapshot, made
+        ended = {run.job.id for n, run in enumerate(snapshot.running) if n in ends}
+        snapshot = after(snapshot, made, seconds, ended, new)
+
+
+def assert_nothing_is_overcommitted(snapshot, held_slots):
+    assert max(Counter(uuid for slot in held_slots for uuid in slot.gpus).values(), default=1) == 1
     for host in snapshot.nodes:
-        assert sum(slot.cpus for slot in slots if slot.node == host.name) <= host.cpus
-        assert sum(slot.memory_mib for slot in slots if slot.node == host.name) <= host.memory_mib
-    assert invariants.violations(snapshot, made) == {}
-    assert sorted([*(start.job for start in made.starts), *made.waiting]) == [
-        j.id for j in snapshot.queue
-    ]
-    assert all(re.search(r"\d", reason.text) for reason in made.waiting.values())
+        there = [slot for slot in held_slots if slot.node == host.name]
+        assert sum(slot.cpus for slot in there) <= host.cpus
+        assert sum(slot.memory_mib for slot in there) <= host.memory_mib
 
 
-@given(clusters)
-def test_nothing_more_starts_in_the_next_round(snapshot):
-    settled = after(snapshot, decide(snapshot, Policy()))
-    assert decide(settled, Policy()).starts == ()
-    taken = {uuid for start in settled.running for slot in start.slots for uuid in slot.gpus}
-    assert not taken & fragmentation.measure(settled).stranded.keys()
+@settings(max_examples=EXAMPLES)
+@given(histories, policies)
+def test_no_gpu_is_claimed_twice_gangs_are_whole_and_caps_hold(history, policy):
+    for snapshot, made in rounds(history, policy):
+        assert invariants.violations(snapshot, made) == {}
+        assert made.solver_fallbacks == 0
+        jobs = {job.id: job for job in snapshot.queue}
+        now = [*snapshot.running, *(Run(jobs[start.job], start.slots) for start in made.starts)]
+        assert_nothing_is_overcommitted(snapshot, [slot for run in now for slot in run.slots])
+        staying = [run for run in now if not run.stopping and run.job.id not in stopped(made)]
+        later = [slot for kept in (*staying, *made.memory.promises) for slot in kept.slots]
+        assert_nothing_is_overcommitted(snapshot, later)
+        assert all(run.gpus in run.job.request.gpu_counts for run in now)
+        assert all(run.job.request.nodes in (None, len(run.slots)) for run in now)
+        held_now = replace(snapshot, running=now)
+        for name, gpus in holdings(held_now).items():
+            assert snapshot.team(name).max_gpus is None or gpus <= snapshot.team(name).max_gpus
+        for name, gpus in holdings(held_now, "user").items():
+            assert gpus <= snapshot.user_caps.get(name, gpus)
+        assert sorted([*(start.job for start in made.starts), *made.waiting]) == sorted(jobs)
+        assert all(re.search(r"\d", reason.text) for reason in made.waiting.values())
 
 
-@given(clusters)
-def test_the_order_of_the_input_does_not_matter(snapshot):
-    backwards = replace(snapshot, nodes=snapshot.nodes[::-1], queue=snapshot.queue[::-1])
-    assert decide(backwards, Policy()) == decide(snapshot, Policy())
+@settings(max_examples=EXAMPLES)
+@given(histories)
+def test_no_eviction_is_without_consent_a_minimum_run_or_a_beneficiary(history):
+    for snapshot, made in rounds(history, Policy()):
+        runs = {run.job.id: run for run in snapshot.running}
+        for stop in made.stops:
+            run = runs[stop.job]
+            assert run.job.resumable or (run.job.interruptible and "borrowed" in stop.text)
+            assert snapshot.now - run.started_at >= Policy().min_run_s
+            assert stop.for_job in where(made)
+            shares_a_node = where(made)[stop.for_job].keys() & {slot.node for slot in run.slots}
+            has_caps = snapshot.user_caps or snapshot.team(run.job.team).max_gpus is not None
+            assert shares_a_node or stop.for_job == stop.job or has_caps
+
+
+@settings(max_examples=EXAMPLES)
+@given(histories, policies)
+def test_once_at_rest_it_is_stable_for_five_more_rounds(history, policy):
+    *_, (snapshot, _) = rounds(history, policy)
+    snapshot = settled(snapshot, policy)
+    for _ in range(5):
+        made = decide(snapshot, policy)
+        assert (made.starts, made.stops) == ((), ())
+        snapshot = after(snapshot, made)
+    taken = {uuid for run in snapshot.running for slot in run.slots for uuid in slot.gpus}
+    assert not taken & fragmentation.measure(snapshot, policy).stranded.keys()
+
+
+@settings(max_examples=EXAMPLES)
+@given(histories, policies)
+def test_the_order_of_the_input_does_not_matter(history, policy):
+    for snapshot, made in rounds(history, policy):
+        backwards = replace(
+            snapshot,
+            nodes=snapshot.nodes[::-1],
+            queue=snapshot.queue[::-1],
+            running=snapshot.running[::-1],
+            teams=dict(reversed(snapshot.teams.items())),
+        )
+        assert decide(backwards, policy) == made
 
 
 @given(clusters)
@@ -88,14 +175,15 @@ def test_a_job_is_admitted_exactly_if_it_would_start_on_the_empty_cluster(snapsh
     )
     for wish in snapshot.queue:
         admitted = any(not admission.refusal(wish, n, snapshot) for n in wish.request.gpu_counts)
-        alone = replace(snapshot, nodes=working, queue=(wish,))
+        alone = replace(snapshot, nodes=working, queue=(replace(wish, interruptible=True),))
         assert admitted == bool(decide(alone, Policy()).starts)
 
 
 def test_the_recheck_catches_a_bad_plan():
-    first, second = job(), job()
-    same_gpu = [replace(held("a", 1, "t", "u"), job=wish.id) for wish in (first, second)]
-    snapshot = cluster([node("a", 2)], [first, second])
-    assert list(invariants.violations(snapshot, Plan(tuple(same_gpu), {}))) == [second.id]
-    capped = replace(snapshot, user_caps={"u": 0})
-    assert len(invariants.violations(capped, Plan(tuple(same_gpu), {}))) == 2
+    first, second, firm = job(), job(), held("a", [1])
+    same_gpu = tuple(Placement(wish.id, held("a", 1).slots) for wish in (first, second))
+    snapshot = cluster([node("a", 2)], [first, second], [firm])
+    assert list(invariants.violations(snapshot, Plan(same_gpu))) == [second.id]
+    assert len(invariants.violations(replace(snapshot, user_caps={"u": 0}), Plan(same_gpu))) == 2
+    eviction = Plan(same_gpu[:1], stops=(Stop(firm.job.id, first.id, ""),))
+    assert list(invariants.violations(snapshot, eviction)) == [firm.job.id]

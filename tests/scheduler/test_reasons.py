@@ -1,7 +1,7 @@
 import pytest
 
 from scheduler import admission, fragmentation
-from scheduler.model import Team
+from scheduler.model import Policy, Team
 from tests.scheduler.builders import cluster, held, job, layout, node
 
 TWO = [node("a", 4, cpus=16, memory_gib=64), node("v", 4, "v100", 32, cpus=16, memory_gib=64)]
@@ -92,14 +92,16 @@ def test_a_busy_or_silent_cluster_refuses_nothing():
     ],
 )
 def test_stranded_gpus_are_listed_by_cause(wish, running, causes):
-    found = fragmentation.measure(cluster(TWO, [wish], running, teams={"capped": Team(max_gpus=3)}))
+    found = fragmentation.measure(
+        cluster(TWO, [wish], running, teams={"capped": Team(max_gpus=3)}), Policy()
+    )
     assert {uuid: miss.cause for uuid, miss in found.stranded.items()} == causes
 
 
 def test_the_largest_job_that_could_start_counts_cpus_too():
     nodes = [node("a", 8, cpus=8), node("b", 8), node("c", 8)]
     found = fragmentation.measure(
-        cluster(nodes, running=[held("a", 0, cpus=8), held("b", 5), held("c", 6)])
+        cluster(nodes, running=[held("a", 0, cpus=8), held("b", 5), held("c", 6)]), Policy()
     )
     assert found.stranded == {}
     assert found.openings == (fragmentation.Opening("a100", on_one_node=3, node="b", spread=5),)

@@ -67,6 +67,15 @@ def test_a_pytorch_script_submitted_through_the_form_streams_its_progress_and_su
     )
 
 
+def test_the_form_says_what_submitting_would_lead_to_while_it_is_filled_in(site, open_page):
+    page = open_page(site)
+    page.goto("/jobs/new/")
+    page.get_by_label("GPUs", exact=True).fill("99")
+    expect(page.locator("#preview")).to_contain_text("It would be refused.")
+    page.get_by_label("GPUs", exact=True).fill("0")
+    expect(page.locator("#preview")).to_contain_text("It would start now.")
+
+
 def test_the_log_survives_bad_bytes_split_characters_and_markup(site, open_page, tmp_path):
     first = (
         r"printf '10%%\r20%%\n\x80 \0 <img src=x onerror=boom()>\n"

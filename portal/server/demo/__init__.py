@@ -20,7 +20,11 @@ from portal.jobs.models import Job, State
 logger = logging.getLogger(__name__)
 
 CLUSTER = Path(__file__).with_name("cluster.toml")
-TEAMS = {"language": (2.0, None), "vision": (1.0, 20), "robotics": (1.0, 8)}  # weight and cap
+TEAMS: dict[str, dict[str, float]] = {
+    "language": {"weight": 2, "guaranteed_gpus": 12},
+    "vision": {"guaranteed_gpus": 6, "max_gpus": 20},
+    "robotics": {"max_gpus": 8},
+}
 WORKLOADS: dict[str, list[dict[str, object]]] = {
     "language": [
         {"name": "pretrain", "gpus": 8, "gpu_types": ["h100", "a100"]},
@@ -30,7 +34,7 @@ WORKLOADS: dict[str, list[dict[str, object]]] = {
     "vision": [
         {"name": "segment", "gpus": 2},
         {"name": "diffusion", "gpus": 4, "nodes": 2, "gpu_types": ["a100"]},
-        {"name": "ablation", "gpus": 1},
+        {"name": "ablation", "gpus": 1, "interruptible": True},
     ],
     "robotics": [
         {"name": "rollouts", "gpus": 1, "gpu_types": ["rtx-4090"], "cpus": 12},
@@ -45,10 +49,8 @@ def set_up() -> list[User]:
             "This portal has real nodes. Give the demo a GPUYARD_DATA_DIR of its own."
         )
     users = []
-    for name, (weight, cap) in TEAMS.items():
-        team, _ = Team.objects.get_or_create(
-            name=name, defaults={"weight": weight, "max_gpus": cap}
-        )
+    for name, rules in TEAMS.items():
+        team, _ = Team.objects.get_or_create(name=name, defaults=rules)
         for username in (f"{name}-1", f"{name}-2"):
             user = User.objects.filter(username=username).first() or User(username=username)
             users.append(accounts.save_user(user, [team]))
@@ -76,4 +78,5 @@ def _submit(user: User, script: str) -> None:
     workload = random.choice(WORKLOADS[user.username.partition("-")[0]])
     learning_rate = 6.0 if random.random() < 0.08 else 0.1
     args = [str(random.randint(40, 240)), str(learning_rate)]
-    jobs.submit(user, {**workload, "script": script, "args": args, "share_with_team": True})
+    more = {"workload": workload["name"], "time_limit_s": 600, "share_with_team": True}
+    jobs.submit(user, {**workload, "script": script, "args": args, **more})

@@ -6,7 +6,7 @@ from django.urls import reverse
 from django.utils import timezone
 from django.utils.html import format_html
 
-from gpuyard.units import format_duration
+from gpuyard.units import format_duration, format_wait
 from portal.control.overview import GpuView
 from portal.jobs.spec import Resources
 from scheduler import words
@@ -20,6 +20,14 @@ CAUSES = {
     "scattered": "Scattered",
     "over_quota": "Over quota",
     "wrong_type": "Wrong type",
+    "reserved": "Reserved",
+}
+SPEED_SOURCES = {
+    "report": "its reports",
+    "output": "its output",
+    "run_time": "past runs",
+    "scaled": "other runs, scaled",
+    "prior": "a guess",
 }
 
 
@@ -43,6 +51,11 @@ def duration(span: timedelta | float | None) -> str:
 @register.filter
 def since(moment: datetime) -> str:
     return duration(timezone.now() - moment)
+
+
+@register.filter
+def from_now(moment: datetime) -> str:
+    return format_wait((moment - timezone.now()).total_seconds())
 
 
 @register.filter
@@ -74,6 +87,16 @@ def asks_for(resources: Resources) -> str:
 @register.filter
 def cause(code: str) -> str:
     return CAUSES[code]
+
+
+@register.filter
+def speed_source(code: str) -> str:
+    return SPEED_SOURCES[code]
+
+
+@register.filter
+def significant(number: float) -> str:
+    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
 
 
 @register.filter

@@ -7,13 +7,15 @@ from portal.server import database, processes
 
 
 class Command(BaseCommand):
-    help = "Run the Celery worker that schedules, and that keeps the live picture and its history."
+    help = "Run the Celery worker that schedules, keeps the live picture, and estimates starts."
 
     def add_arguments(self, parser: CommandParser) -> None:
-        parser.add_argument("--queue", choices=QUEUES, help="serve only this one; default: both")
+        parser.add_argument(
+            "--queue", choices=QUEUES, action="append", help="may be repeated; default: all"
+        )
 
     def handle(self, *args: Any, **options: Any) -> None:
         processes.require_redis("worker")
         processes.leave_on_term()
         database.wait_until_migrated()
-        processes.worker([options["queue"]] if options["queue"] else QUEUES)()
+        processes.worker(options["queue"] or QUEUES)()

@@ -1,0 +1,38 @@
+"""The live policy, and how its solver has fared."""
+
+from dataclasses import dataclass
+
+from rest_framework import serializers
+
+from portal.control.models import SchedulerMemory, SchedulerOptions
+from portal.validation import StrictSerializer
+from portal.wakeups import wake_scheduler
+from scheduler.model import POLICIES
+
+
+@dataclass(frozen=True)
+class Status:
+    policy: str
+    solver_runs: int
+    solver_fallbacks: int
+
+
+class ChoiceSerializer(StrictSerializer):
+    policy = serializers.ChoiceField(
+        list(POLICIES), error_messages={"invalid_choice": f"Choose one of {', '.join(POLICIES)}."}
+    )
+
+
+def status() -> Status:
+    kept = SchedulerMemory.objects.first() or SchedulerMemory()
+    return Status(SchedulerOptions.current().policy, kept.solver_runs, kept.solver_fallbacks)
+
+
+def choose(data: object) -> str:
+    """Returns the policy's name. Raises ValidationError."""
+    choice = ChoiceSerializer(data=data)
+    choice.is_valid(raise_exception=True)
+    name: str = choice.validated_data["policy"]
+    SchedulerOptions.objects.update_or_create(pk=1, defaults={"policy": name})
+    wake_scheduler()
+    return name

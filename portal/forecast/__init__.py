@@ -1,0 +1,1 @@
+"""When a waiting job will start, and what would start it sooner."""

@@ -1,0 +1,115 @@
+"""Why, until when, and what would help: for one job, worked out when someone asks."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from datetime import datetime
+
+from django.core.cache import cache
+
+from portal.control import snapshot
+from portal.forecast import effort, estimates
+from portal.forecast.estimates import PENDING, Expected
+from portal.jobs.models import Job, State
+from portal.jobs.services import digest_of
+from scheduler import forecast, model
+from scheduler.cycle import decide
+
+logger = logging.getLogger(__name__)
+
+BUDGET_S = 0.75  # for the estimate, and again for the suggestions
+COSTLY_S = 0.3
+KEEP_S = 20
+WAIT_FOR_TURN_S = 3
+STARTS_NOW = model.Reason("starts_now", "It would start now.")
+NOT_KNOWN = model.Reason("submitted", "It would be accepted.")
+# One at a time in a process, so that many askers cannot take all of its time from other pages.
+_turn = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    text: str
+    change: Mapping[str, object]
+    estimated_start: datetime
+    starts_now: bool
+
+
+@dataclass(frozen=True)
+class Advice:
+    reason: model.Reason
+    expected: Expected
+    suggestions: tuple[Suggestion, ...] = ()
+
+    @property
+    def starts_now(self) -> bool:
+        return self.reason == STARTS_NOW
+
+
+def for_job(job: Job) -> Advice:
+    """The reason is the tick's own, as everywhere else."""
+    reason, stored = model.Reason(job.reason_code, job.reason_text), estimates.stored(job)
+    if job.state != State.QUEUED:
+        return Advice(reason, stored)
+    advice = _cached(f"job-{job.pk}", lambda: _advise_queued(job.pk))
+    # The background run looks further ahead, but may be from when a node was away.
+    is_usable = stored.why_none not in ("pending", "needs_admin")
+    further = is_usable and advice.expected.why_none in ("too_far", "pending")
+    return Advice(reason, stored if further else advice.expected, advice.suggestions)
+
+
+def for_submission(job: Job) -> Advice:
+    """For a job that has been checked, and not saved."""
+    key = digest_of([job.owner_id, job.spec(private=True)])
+    return _cached(key, lambda: _advise_new(job))
+
+
+def _cached(key: str, work: Callable[[], Advice]) -> Advice:
+    key, version = f"advice-{key}", effort.version()
+    kept: tuple[str, float, Advice] | None = cache.get(key)
+    # On a busy cluster the version changes every second, so costly advice outlives its version.
+    if kept and (kept[0] == version or time.time() < kept[1]):
+        return kept[2]
+    if not _turn.acquire(timeout=WAIT_FOR_TURN_S):
+        return kept[2] if kept else Advice(NOT_KNOWN, PENDING)
+    began = time.thread_time()
+    try:
+        advice = work()
+    except Exception:  # a job's page must open even if the scheduler fails on some job
+        logger.exception("Could not work out a forecast")
+        advice = Advice(NOT_KNOWN, PENDING)
+    finally:
+        _turn.release()
+    cost_s = time.thread_time() - began
+    rest_until = time.time() + effort.REST_FACTOR * cost_s if cost_s > COSTLY_S else 0
+    cache.set(key, (version, rest_until, advice), KEEP_S)
+    return advice
+
+
+def _advise_queued(pk: int) -> Advice:
+    state = snapshot.current()
+    if job := next((job for job in state.queue if job.id == pk), None):
+        return _advise(state, job)
+    return Advice(NOT_KNOWN, Expected(None, why_none="held_back"))
+
+
+def _advise_new(job: Job) -> Advice:
+    state, wish = snapshot.current(), snapshot.wish(job)
+    return _advise(replace(state, queue=(*state.queue, wish)), wish)
+
+
+def _advise(state: model.Snapshot, job: model.Job) -> Advice:
+    policy = snapshot.policy()
+    plan = decide(state, policy)
+    if job.id not in plan.waiting:
+        return Advice(STARTS_NOW, Expected(effort.moment(state.now)))
+    outlook = forecast.outlooks(state, policy, plan, [job], effort.budget(BUDGET_S))[job.id]
+    found = forecast.suggestions(state, policy, job, outlook.at, effort.budget(BUDGET_S))
+    at = None if outlook.at is None else effort.moment(outlook.at)
+    return Advice(
+        plan.waiting[job.id],
+        Expected(at, outlook.guessed, outlook.why_none),
+        tuple(Suggestion(s.text, s.change, effort.moment(s.at), s.at <= state.now) for s in found),
+    )

@@ -1,0 +1,112 @@
+"""Every waiting job's estimated start, kept in the database, and how good past ones were."""
+
+import time
+from dataclasses import dataclass
+from datetime import datetime
+
+from django.core.cache import cache
+from django.utils import timezone
+
+from portal.control import snapshot
+from portal.forecast import effort
+from portal.forecast.models import Estimate
+from portal.jobs.models import Job, State
+from scheduler import forecast
+from scheduler.cycle import decide
+
+BUDGET_S = 2.0
+KEEP_S = 60  # running jobs' progress changes no version, so an estimate also simply ages
+BATCH = 500
+JUDGED_JOBS = 500
+VERSION, RESTING = "forecast-version", "forecast-resting"
+
+
+@dataclass(frozen=True)
+class Expected:
+    at: datetime | None
+    guessed: bool = False
+    why_none: str = ""
+
+    @property
+    def why_none_text(self) -> str:
+        return forecast.NO_ESTIMATE.get(self.why_none, "")
+
+
+PENDING = Expected(None, why_none="pending")
+
+
+def stored(job: Job) -> Expected:
+    """Select the job's `estimate` and prefetch its `attempts`, and this makes no query."""
+    if job.state != State.QUEUED:
+        return Expected(None)
+    row: Estimate | None = getattr(job, "estimate", None)
+    if row is None or any(attempt.placed_at >= row.made_at for attempt in job.attempts.all()):
+        return PENDING  # what is stored was for an earlier wait
+    return Expected(row.start_at and max(row.start_at, timezone.now()), row.guessed, row.why_none)
+
+
+def are_due() -> bool:
+    if cache.get(RESTING) or not Job.objects.filter(state=State.QUEUED).exists():
+        return False
+    return bool(cache.get(VERSION) != effort.version())
+
+
+def refresh() -> None:
+    began = time.monotonic()
+    # Noted first: what changes meanwhile makes it due again, and a failure is not retried at once.
+    cache.set(VERSION, effort.version(), KEEP_S)
+    try:
+        _estimate_all()
+    finally:
+        cache.set(RESTING, True, int(effort.REST_FACTOR * (time.monotonic() - began)))
+
+
+def _estimate_all() -> None:
+    waiting = list(
+        Job.objects.filter(state=State.QUEUED).values_list(
+            "pk", "started_at", "estimate__first_made_at", "estimate__first_start_at"
+        )
+    )
+    state, policy = snapshot.current(), snapshot.policy()
+    budget = effort.budget(BUDGET_S, time.thread_time)
+    found = forecast.outlooks(state, policy, decide(state, policy), state.queue, budget)
+    now, rows = effort.moment(state.now), []
+    for pk, started_at, first_made_at, first_start_at in waiting:
+        outlook = found.get(pk) or forecast.Outlook(None, why_none="held_back")
+        at = None if outlook.at is None else effort.moment(outlook.at)
+        # "Now" is no forecast, and would only flatter the record.
+        if at and at > now and not first_start_at and not started_at:
+            first_made_at, first_start_at = now, at
+        rows.append(
+            Estimate(
+                job_id=pk,
+                made_at=now,
+                start_at=at,
+                guessed=outlook.guessed,
+                why_none=outlook.why_none,
+                first_made_at=first_made_at,
+                first_start_at=first_start_at,
+            )
+        )
+    for index in range(0, len(rows), BATCH):  # a transaction each, so that no tick waits long
+        Estimate.objects.bulk_create(
+            rows[index : index + BATCH],
+            update_conflicts=True,
+            unique_fields=["job"],
+            update_fields=[
+                *("made_at", "start_at", "guessed", "why_none", "first_made_at", "first_start_at")
+            ],
+        )
+
+
+def accuracy() -> forecast.Accuracy:
+    """Of the latest jobs that had to wait, had an estimate, and have started."""
+    judged = Estimate.objects.filter(first_start_at__isnull=False, job__started_at__isnull=False)
+    rows = judged.order_by("-pk").values_list("first_made_at", "first_start_at", "job__started_at")
+    return forecast.accuracy(
+        [
+            ((told - made).total_seconds(), (real - made).total_seconds())
+            for made, told, real in rows[:JUDGED_JOBS]
+            if made and told and real
+        ]
+    )

@@ -1,0 +1,1 @@
+"""What is learned of how fast jobs and servers are."""

@@ -1,0 +1,97 @@
+"""What is known of workloads, servers and running jobs, read from the database."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+
+from django.core.cache import cache
+from django.db.models import QuerySet
+
+from portal.jobs.models import Attempt, Job
+from portal.speeds import learning
+from portal.speeds.learning import ServerSpeed, Workload
+from portal.speeds.models import Pace
+from scheduler.speeds import Profile, Tier
+
+RUNS_COMPARED = 5000  # the latest, for the servers' speeds
+REST_FACTOR = 100  # they are worked out anew after this many times what that took
+
+
+def _runs(paces: QuerySet[Pace], most: int | None = None) -> Iterable[learning.Run]:
+    columns = ("node__name" if name == "node" else name for name in learning.Run._fields)
+    rows = paces.exclude(workload="").order_by("-pk").values_list(*columns)
+    return map(learning.Run._make, rows[:most])
+
+
+def server_speeds() -> Mapping[str, ServerSpeed]:
+    """By name; only those that have run the same work as a twin."""
+    found: dict[str, ServerSpeed] | None = cache.get("server-speeds")
+    if found is None:
+        began = time.thread_time()
+        found = learning.servers(_runs(Pace.objects.all(), RUNS_COMPARED))
+        cache.set("server-speeds", found, 2 + int(REST_FACTOR * (time.thread_time() - began)))
+    return found
+
+
+def workloads(keys: QuerySet[Job, str] | list[str]) -> dict[str, Workload]:
+    runs = defaultdict(list)
+    for run in _runs(Pace.objects.filter(workload__in=keys)):
+        runs[run.workload].append(run)
+    servers = server_speeds() if runs else {}
+    return {key: learning.workload(found, servers) for key, found in runs.items()}
+
+
+@dataclass
+class Career:
+    """A job's attempts so far."""
+
+    ended: int = 0
+    ran_s: float = 0.0  # in those that have ended
+    started_at: float | None = None  # of the one that has not
+    stopping: bool = False
+    # The latest progress that it showed and has not lost, in its workload's unit.
+    done: float = 0.0
+    total: float | None = None
+    measured_at: float = 0.0
+
+    def profile(self, workload: Workload) -> Profile:
+        return Profile(workload.speeds, self.total or workload.total, self.done)
+
+
+def careers(jobs: QuerySet[Job], known: Mapping[str, Workload]) -> dict[int, Career]:
+    """Of those that have had an attempt."""
+    found: dict[int, Career] = defaultdict(Career)
+    attempts = Attempt.objects.filter(job__in=jobs).order_by("pk")
+    for row in attempts.values_list(*_COLUMNS, named=True):
+        career, workload = found[row.job], known.get(row.job__workload) or Workload()
+        began = career.measured_at = _seconds(row.started_at or row.placed_at)
+        seen_at = _seconds(row.pace__seen_at) if row.pace__seen_at else None
+        if seen_at and workload.counts_steps and row.pace__source == workload.source:
+            career.done, career.total, career.measured_at = row.pace__done, row.pace__total, seen_at
+        if row.ended_at is None:
+            career.started_at, career.stopping = began, row.stop_requested_at is not None
+            continue
+        career.ended += 1
+        career.ran_s += _seconds(row.ended_at) - began
+        if not row.job__stored_resources__resumable:
+            career.done = 0.0
+        elif row.pace__gpus is not None and not workload.counts_steps:
+            rate = workload.speeds.rate(row.pace__gpu_type, row.pace__gpus, Tier(row.pace__tier))
+            career.done += rate * (_seconds(row.ended_at) - began)
+    return dict(found)
+
+
+_COLUMNS = (
+    *("job", "job__workload", "job__stored_resources__resumable"),
+    *("placed_at", "started_at", "stop_requested_at", "ended_at"),
+    *(
+        f"pace__{name}"
+        for name in ("source", "done", "total", "seen_at", "gpu_type", "gpus", "tier")
+    ),
+)
+
+
+def _seconds(moment: datetime) -> float:
+    return moment.timestamp()

@@ -1,0 +1,48 @@
+"""Note where each attempt runs and how fast it goes."""
+
+from datetime import datetime
+
+from django.db.models import Q
+
+from agents.protocol import Progress
+from portal.inventory.models import Node
+from portal.jobs.models import Attempt, Outcome
+from portal.speeds.models import Pace
+from scheduler.cluster import Cluster
+from scheduler.model import Slots
+
+RUNS_KEPT = 40  # of one workload, so that its figures follow changes to its code
+
+
+def placed(
+    attempt: Attempt, workload: str, slots: Slots, hosts: list[Node], cluster: Cluster
+) -> None:
+    types = cluster.types_in(slots)
+    Pace.objects.create(
+        attempt=attempt,
+        workload=workload,
+        gpu_type=types[0] if len(set(types)) == 1 else "",
+        gpus=len(types),
+        tier=cluster.tier(slots),
+        node=hosts[0] if len(hosts) == 1 else None,
+    )
+
+
+def progressed(attempt_id: int, rank: int, progress: Progress, at: datetime) -> None:
+    """Of a gang, the first rank that shows any counts."""
+    paces = Pace.objects.filter(Q(rank=None) | Q(rank__gte=rank), pk=attempt_id)
+    paces.update(rank=rank, seen_at=at, **progress.model_dump())
+
+
+def ended(attempt: Attempt, workload: str, resumed: bool) -> None:
+    if (
+        attempt.outcome == Outcome.SUCCEEDED
+        and attempt.started_at
+        and attempt.ended_at
+        and not resumed
+    ):
+        run_s = (attempt.ended_at - attempt.started_at).total_seconds()
+        Pace.objects.filter(pk=attempt.pk).update(whole_run_s=max(run_s, 0.1))
+    history = Pace.objects.exclude(workload="").filter(workload=workload)
+    for oldest in history.order_by("-pk").values_list("pk", flat=True)[RUNS_KEPT : RUNS_KEPT + 1]:
+        history.filter(pk__lte=oldest).exclude(attempt__ended_at=None).update(workload="")

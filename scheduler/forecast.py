@@ -1,0 +1,232 @@
+"""When a waiting job will start, and the smallest changes that would start it sooner."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from statistics import median
+from typing import Any
+
+from scheduler import admission, words
+from scheduler.cluster import index
+from scheduler.cycle import decide
+from scheduler.ledger import Ledger
+from scheduler.model import Job, Plan, Policy, Reason, Snapshot
+from scheduler.options import menu
+from scheduler.sim.forward import run_forward
+
+NO_ESTIMATE = {
+    "unknown_lengths": "It waits for jobs with no time limit, no progress and no earlier runs, "
+    "so nothing says when they will end.",
+    "too_far": "Too many jobs come before it to look that far ahead.",
+    "needs_admin": "No job's end will start it: the cluster, a cap or a guarantee must change.",
+    "held_back": "It is pausing before the scheduler considers it again.",
+    "pending": "It is being worked out.",
+}
+TIME_LIMITS_S = {"1d": 86400, "12h": 43200, "4h": 14400, "1h": 3600, "15m": 900}
+MAX_SUGGESTIONS = 4
+# A change is worth naming if it saves both this long and this share of the wait.
+LEAST_GAIN_S, LEAST_GAIN = 30, 0.1
+# An estimate was good if it was off by at most this long, or by this share of the wait it foretold.
+TOLERANCE_S, TOLERANCE = 60, 0.2
+
+
+@dataclass(frozen=True, slots=True)
+class Outlook:
+    at: float | None
+    guessed: bool = False  # it rests on time limits, which jobs may not use up
+    why_none: str = ""  # a key of NO_ESTIMATE
+
+
+@dataclass(frozen=True, slots=True)
+class Variant:
+    text: str
+    change: Mapping[str, object]  # as fields of a submission
+    job: Job
+
+
+@dataclass(frozen=True, slots=True)
+class Suggestion:
+    text: str
+    change: Mapping[str, object]
+    at: float
+
+
+@dataclass(frozen=True, slots=True)
+class Accuracy:
+    jobs: int
+    median_error_s: float | None
+    share_within_tolerance: float | None
+
+
+def outlooks(
+    snapshot: Snapshot,
+    policy: Policy,
+    plan: Plan,
+    jobs: Collection[Job],
+    may_go_on: Callable[[], bool],
+) -> dict[int, Outlook]:
+    """For these queued jobs. `plan` is what `decide` makes of the snapshot."""
+    found = {start.job: Outlook(snapshot.now) for start in plan.starts}
+    for job in jobs:
+        if job.id not in found and _needs_admin(snapshot, job, plan.waiting.get(job.id)):
+            found[job.id] = Outlook(None, why_none="needs_admin")
+    if left := {job.id for job in jobs}.difference(found):
+        future = run_forward(snapshot, policy, left, may_go_on)
+        for number in left:
+            if start := future.starts.get(number):
+                found[number] = Outlook(start.at, start.guessed)
+            elif future.was_cut:
+                found[number] = Outlook(None, why_none="too_far")
+            else:
+                found[number] = Outlook(
+                    None, why_none="unknown_lengths" if future.is_busy else "needs_admin"
+                )
+    return {job.id: found[job.id] for job in jobs}
+
+
+def _needs_admin(snapshot: Snapshot, job: Job, reason: Reason | None) -> bool:
+    caps = snapshot.team(job.team).max_gpus, snapshot.user_caps.get(job.user)
+    if any(cap is not None and cap < min(job.request.gpu_counts) for cap in caps):
+        return True
+    return reason is not None and reason.code in ("out_of_service", "no_longer_fits")
+
+
+def suggestions(
+    snapshot: Snapshot,
+    policy: Policy,
+    job: Job,
+    otherwise_at: float | None,
+    may_go_on: Callable[[], bool],
+) -> list[Suggestion]:
+    """Of each kind of change, the smallest that starts it now, or else the smallest that helps."""
+    others = tuple(other for other in snapshot.queue if other.id != job.id)
+
+    def at_once(variant: Job) -> float | None:
+        plan = decide(replace(snapshot, queue=(*others, variant)), policy, with_reasons=False)
+        return snapshot.now if any(start.job == job.id for start in plan.starts) else None
+
+    def sooner(variant: Job) -> float | None:
+        state = replace(snapshot, queue=(*others, variant))
+        start = run_forward(state, policy, {job.id}, may_go_on).starts.get(job.id)
+        return start.at if start and _is_gain(snapshot.now, start.at, otherwise_at) else None
+
+    ladders = dict(enumerate(_ladders(job, snapshot)))
+    found: list[Suggestion] = []
+    for trial in (at_once, sooner):  # the cheap one first, in case time runs out
+        for kind, ladder in list(ladders.items()):
+            for variant in ladder:
+                if len(found) == MAX_SUGGESTIONS or not may_go_on():
+                    break
+                if _admitted(variant.job, snapshot) and (at := trial(variant.job)) is not None:
+                    found.append(Suggestion(variant.text, variant.change, at))
+                    del ladders[kind]
+                    break
+    return sorted(found, key=lambda suggestion: suggestion.at)
+
+
+def _is_gain(now: float, at: float, otherwise_at: float | None) -> bool:
+    if otherwise_at is None:
+        return True
+    return otherwise_at - at >= max(LEAST_GAIN_S, LEAST_GAIN * (otherwise_at - now))
+
+
+def _admitted(job: Job, snapshot: Snapshot) -> bool:
+    return any(admission.refusal(job, gpus, snapshot) is None for gpus in job.request.gpu_counts)
+
+
+def _ladders(job: Job, snapshot: Snapshot) -> list[list[Variant]]:
+    """One for each kind of change, from its smallest step to its largest."""
+    kinds = (
+        *(_fewer_gpus, _other_types, _smaller_gpus, _distributed, _interruptible),
+        *(_fewer_cpus, _less_memory, _time_limits),
+    )
+    return [list(kind(job, snapshot)) for kind in kinds]
+
+
+def _asking(job: Job, **changes: Any) -> Job:
+    return replace(job, request=replace(job.request, **changes))
+
+
+def _fewer_gpus(job: Job, snapshot: Snapshot) -> Iterator[Variant]:
+    request, least = job.request, min(job.request.gpu_counts)
+    free = [sum(map(request.accepts, room.gpus)) for room in Ledger.free(snapshot).serving(request)]
+    counts = {max(free, default=0), *(1 << power for power in range(least.bit_length()))}
+    for gpus in sorted((n for n in counts if 0 < n < least), reverse=True):
+        text = f"With {words.count(gpus, 'GPU')}"
+        yield Variant(text, {"gpus": gpus}, _asking(job, gpu_counts=(gpus,)))
+
+
+def _other_types(job: Job, snapshot: Snapshot) -> Iterator[Variant]:
+    """The fastest for this job first."""
+    if not job.request.gpu_types:
+        return
+    gpus = max(job.request.gpu_counts)
+    rates = {
+        gpu.type: job.profile.speeds.rate(gpu.type, gpus)
+        for node in snapshot.nodes
+        for gpu in node.gpus
+        if gpu.type not in job.request.gpu_types and not (gpu.is_mig and gpus > 1)
+    }
+    for name in sorted(filter(rates.get, rates), key=lambda name: (-rates[name], name)):
+        yield Variant(
+            f"On {name}", {"gpu_types": [name]}, _asking(job, gpu_types=frozenset([name]))
+        )
+
+
+def _smaller_gpus(job: Job, snapshot: Snapshot) -> Iterator[Variant]:
+    if not job.request.min_gpu_memory_mib:
+        return
+    any_size = replace(job.request, min_gpu_memory_mib=0)
+    gpus = menu(index(snapshot.nodes)).installed.acceptable(any_size)
+    sizes = {(gpu.memory_mib or 0) // 1024 for gpu in gpus if not job.request.accepts(gpu)}
+    for gib in sorted(sizes - {0}, reverse=True):
+        smaller = _asking(job, min_gpu_memory_mib=gib * 1024)
+        yield Variant(f"With {gib} GiB of GPU memory", {"min_gpu_memory_gib": gib}, smaller)
+
+
+def _distributed(job: Job, _: Snapshot) -> Iterator[Variant]:
+    request = job.request
+    if not request.distributed and request.nodes is None and max(request.gpu_counts) > 1:
+        yield Variant("Marked distributed", {"distributed": True}, _asking(job, distributed=True))
+
+
+def _interruptible(job: Job, _: Snapshot) -> Iterator[Variant]:
+    if not job.interruptible:
+        marked = replace(job, interruptible=True)
+        yield Variant("Marked interruptible", {"interruptible": True}, marked)
+
+
+def _fewer_cpus(job: Job, _: Snapshot) -> Iterator[Variant]:
+    for cpus in _smaller(job.request.cpus, least=1):
+        yield Variant(f"With {words.count(cpus, 'CPU')}", {"cpus": cpus}, _asking(job, cpus=cpus))
+
+
+def _less_memory(job: Job, _: Snapshot) -> Iterator[Variant]:
+    for mib in (gib * 1024 for gib in _smaller((job.request.memory_mib or 0) // 1024, least=1)):
+        text = f"With {words.memory(mib)} of memory"
+        yield Variant(text, {"memory_mib": mib}, _asking(job, memory_mib=mib))
+
+
+def _smaller(number: int | None, least: int) -> list[int]:
+    steps = {(number or 0) * eighths // 8 for eighths in (6, 4, 2, 1)}
+    return sorted((step for step in steps if step >= least), reverse=True)
+
+
+def _time_limits(job: Job, snapshot: Snapshot) -> Iterator[Variant]:
+    """Never one that is known to cut the job short."""
+    needs_s = 0.0
+    if job.profile.total is not None:
+        types = {gpu.type for gpu in menu(index(snapshot.nodes)).installed.acceptable(job.request)}
+        rates = (job.profile.speeds.rate(name, min(job.request.gpu_counts)) for name in types)
+        needs_s = (job.profile.total - job.profile.done) / min(filter(None, rates), default=1.0)
+    for text, limit_s in TIME_LIMITS_S.items():
+        if needs_s <= limit_s < (job.time_limit_s or float("inf")):
+            limited = replace(job, time_limit_s=limit_s)
+            yield Variant(f"With a time limit of {text}", {"time_limit_s": limit_s}, limited)
+
+
+def accuracy(past: Collection[tuple[float, float]]) -> Accuracy:
+    """From pairs of the wait foretold and the real one, in seconds."""
+    if not past:
+        return Accuracy(0, None, None)
+    good = sum(abs(real - told) <= max(TOLERANCE_S, TOLERANCE * told) for told, real in past)
+    return Accuracy(len(past), median(abs(real - told) for told, real in past), good / len(past))

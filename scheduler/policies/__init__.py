@@ -1,0 +1,1 @@
+"""One module a policy. Each is a function that changes a `Trial`."""

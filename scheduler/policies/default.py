@@ -1,0 +1,139 @@
+"""The default policy. With most of it switched off, it is also Slurm's fair share with backfill."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from scheduler import exploration, preemption, rebalance, reclaim
+from scheduler.cluster import EVERYWHERE
+from scheduler.delay import Delays
+from scheduler.model import Job, Request
+from scheduler.options import Option
+from scheduler.reservations import Hold, Reservations
+from scheduler.trial import Trial
+
+PRESSED_PER_ROUND = 2  # blocked jobs for which room is sought
+GUESTS_TRIED = 100  # for each reservation
+
+
+def schedule(trial: Trial) -> None:
+    cycle = _Cycle(trial)
+    # 1. Teams get their guarantees back.
+    if trial.uses("reclaim"):
+        reclaim.for_guarantees(trial, cycle.order, cycle.reservations)
+    # 2. Jobs that hold a reservation start, or keep it.
+    cycle.reservations.renew()
+    # 3. Those far above their share give way to those below it.
+    if trial.uses("moves"):
+        reclaim.for_shares(trial, cycle.order)
+    # 4. Free GPUs are dealt out in fair turns; a blocked job reserves some.
+    cycle.deal(press=trial.uses("reservation"))
+    # 5. The ILP improves on that, and what it leaves free is filled.
+    if trial.uses("ilp") and rebalance.rebalance(trial, cycle.window(), cycle.options):
+        trial.settle(list(trial.lifted))
+        if trial.uses("fill"):
+            cycle.deal(press=False)
+    # 6. Reserved GPUs are lent to jobs that cannot delay their owner.
+    for hold in cycle.reservations.holds.values() if trial.uses("backfill") else ():
+        cycle.backfill(hold)
+    cycle.reservations.remember()
+    cycle.delays.remember()
+
+
+class _Cycle:
+    def __init__(self, trial: Trial) -> None:
+        self.trial = trial
+        self.reservations, self.delays = Reservations(trial), Delays(trial)
+        self._requests = Counter([job.request for job in trial.queued.values()])
+        self._pressed = 0
+
+    def order(self, job: Job) -> tuple[float, ...]:
+        """Within one user's share."""
+        ratio = self.trial.lengths.latency_ratio(job) if self.trial.uses("latency_ratio") else 0
+        return -job.priority, -ratio, job.submitted_at, job.id
+
+    def options(self, job: Job) -> list[Option]:
+        return self.delays.acceptable(job, exploration.hopeful_options(self.trial, job))
+
+    def window(self) -> Iterator[Job]:
+        def skip(job: Job) -> bool:
+            return job.id in placed or job.id in kept or not job.request.least
+
+        placed, kept = self.trial.placed, self.trial.kept
+        return self.trial.shares.turns(self.order, skip, pretend=True)
+
+    def deal(self, press: bool) -> None:
+        trial, free_gpus = self.trial, self.trial.free.free_gpus
+        # Room only shrinks here, so a request that did not fit once is not tried again.
+        live = {request for request in self._requests if self._could_use_free_gpus(request)}
+        barred: set[tuple[Request, str]] = set()  # firm jobs, by other teams' guarantees
+        wanted = sum(request.least * self._requests[request] for request in live)
+        window = trial.cluster.gpus
+
+        def skip(job: Job) -> bool:
+            if job.request not in live or self._is_out(job):
+                return True
+            return (job.request, job.team) in barred and trial.guarantees.is_firm(job)
+
+        for job in trial.shares.turns(self.order, skip) if live else ():
+            request, options = job.request, self.options(job)
+            wanted, window = wanted - request.least, window - request.least
+            if self._start(job, options, spare=sum(free_gpus.values()) - wanted):
+                if not any(free_gpus.values()):
+                    live = {request for request in live if not request.least}
+            elif not any(trial.permits(job, o.gpus, o.gpu_type) for o in trial.options(job)):
+                barred.add((request, job.team))
+            elif not self._pass_over(job, options, press):
+                live.discard(request)
+            if not live or (window < 0 and not trial.uses("fill")):
+                break
+
+    def _is_out(self, job: Job) -> bool:
+        trial = self.trial
+        if job.id in trial.placed or job.id in trial.kept:
+            return True
+        return trial.caps.in_force and job.request.least > trial.caps.room(job)
+
+    def _could_use_free_gpus(self, request: Request, within: int = EVERYWHERE) -> bool:
+        return not request.least or bool(self.trial.free.open_to(request) & within)
+
+    def _start(self, job: Job, options: list[Option], spare: int) -> bool:
+        """Of several counts, it takes more only of what the jobs behind it leave."""
+        modest = [option for option in options if option.gpus <= max(job.request.least, spare)]
+        if self.trial.start(job, modest):
+            return True
+        return len(modest) < len(options) and self.trial.start(job, options)
+
+    def _pass_over(self, job: Job, options: list[Option], press: bool) -> bool:
+        """Returns whether another job with the same request might still fit."""
+        trial, every = self.trial, self.trial.options(job)
+        if declined := trial.choose(job, every) if options != every else None:
+            self.delays.decline(job, declined[0])
+        # Its turn has come, and smaller jobs are about to take the GPUs that it waits for.
+        may_press = press and self._pressed < PRESSED_PER_ROUND
+        if may_press and self._could_use_free_gpus(job.request) and self.reservations.admit(job):
+            self._pressed += 1
+            if not reclaim.for_long_wait(trial, job, options, self.reservations):
+                self.reservations.reserve(job, preemption.smallest(options))
+        return trial.menu.has_room(job.request, trial.free)
+
+    def backfill(self, hold: Hold) -> None:
+        trial, owner = self.trial, self.trial.queued[hold.reservation.job]
+        kept = trial.kept[owner.id]
+        if not any(slot.gpus for slot in kept):
+            return
+        trial.free.give(kept)
+        nodes = trial.cluster.mask(slot.node for slot in kept)
+        live = {r for r in self._requests if r.least and self._could_use_free_gpus(r, nodes)}
+        live = {request for request in live if trial.menu.has_room(request, trial.free, nodes)}
+
+        def skip(job: Job) -> bool:
+            could_leave = job.resumable or job.time_limit_s or job.profile.total
+            return not could_leave or job.request not in live or self._is_out(job)
+
+        for tried, job in enumerate(trial.shares.turns(self.order, skip) if live else ()):
+            brief = [o for o in self.options(job) if self.reservations.suits_as_guest(hold, job, o)]
+            if trial.start(job, preemption.smallest(brief), nodes):
+                live = {request for request in live if self._could_use_free_gpus(request, nodes)}
+            if not live or tried == GUESTS_TRIED:
+                break
+        trial.keep(owner, kept)

@@ -1,0 +1,100 @@
+"""Gavel (Narayanan et al., OSDI 2020): max-min fair shares of time on each type, met in rounds."""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+
+from scheduler import solver
+from scheduler.model import Job, TimeShares
+from scheduler.policies import baselines
+from scheduler.trial import Trial
+
+ROUND_S = 360.0
+SOLVE_EVERY_S = 1920.0  # at most, and only if jobs came or went
+MOST_JOBS = 2000  # the oldest, in one LP
+
+Table = Mapping[int, Mapping[str, float]]  # by job and GPU type
+
+
+def schedule(trial: Trial) -> None:
+    state = trial.memory.time_shares
+    if state and trial.now < state.round_at + ROUND_S - 1e-6:
+        trial.wake(state.round_at + ROUND_S)
+        text = f"GPUs are dealt out every {ROUND_S / 60:.0f} minutes; it waits for the next round."
+        baselines.hold_back(trial, trial.queued.values(), text)
+        return
+    deal = baselines.Redeal(trial)
+    jobs = baselines.by_arrival(job for job in deal.jobs if trial.options(job))[:MOST_JOBS]
+    if not jobs:
+        trial.memory = replace(trial.memory, time_shares=None)
+        return
+    present = hash(frozenset(job.id for job in jobs))
+    if state is None or (
+        present != state.solved_for and trial.now - state.solved_at >= SOLVE_EVERY_S
+    ):
+        state = TimeShares(trial.now, trial.now, present, _time_shares(trial, jobs, deal.left), {})
+    _deal(trial, deal, jobs, state)
+    trial.wake(trial.now + ROUND_S)
+
+
+def _deal(trial: Trial, deal: baselines.Redeal, jobs: Sequence[Job], state: TimeShares) -> None:
+    """On each type, by the share due over the share had. Everyone starts with half a round."""
+    had = {job.id: dict(state.rounds_had.get(job.id, {})) for job in jobs}
+    speed = dict.fromkeys(trial.cluster.types, 0.0)
+    options = {job.id: baselines.fixed(trial, job) for job in jobs}
+    for ways in options.values():
+        for kind, rate in {option.gpu_type: option.rate for option in ways[::-1]}.items():
+            speed[kind] = speed.get(kind, 0) + rate / ways[0].rate
+    for kind in sorted(speed, key=lambda kind: -speed[kind]):
+
+        def priority(job: Job, kind: str = kind) -> float:
+            return state.due.get(job.id, {}).get(kind, 0) / (had[job.id].get(kind, 0) + 0.5)
+
+        for job in sorted(jobs, key=priority, reverse=True):
+            if deal.offer(job, [option for option in options[job.id] if option.gpu_type == kind]):
+                had[job.id][kind] = had[job.id].get(kind, 0) + 1
+    for job in list(deal.apply()):
+        trial.start(job, options[job.id])
+    trial.memory = replace(
+        trial.memory, time_shares=replace(state, round_at=trial.now, rounds_had=had)
+    )
+
+
+def _time_shares(trial: Trial, jobs: Sequence[Job], gpus: Mapping[str, int]) -> Table:
+    """Maximise the least of GPUs x speed over the speed under an equal split; then use the rest."""
+    keys, columns = [], []
+    bounds: dict[Hashable, tuple[float, float]] = {kind: (0, max(n, 0)) for kind, n in gpus.items()}
+    for job in jobs:
+        best = {o.gpu_type: o for o in baselines.fixed(trial, job)[::-1] if gpus.get(o.gpu_type)}
+        equal = sum(option.rate * gpus[kind] for kind, option in best.items()) / (
+            sum(gpus.values()) or 1
+        )
+        for kind, option in best.items():
+            gain = option.gpus * option.rate / equal
+            keys.append((job.id, kind))
+            columns.append(
+                solver.Column(gain, {job.id: 1, kind: option.gpus, ("gain", job.id): gain})
+            )
+            bounds[job.id], bounds["gain", job.id] = (0, 1), (0, math.inf)
+    if not columns:
+        return {}
+    gains = [row for row in bounds if isinstance(row, tuple)]
+    top = max(column.value for column in columns)
+    least = solver.Column(1.0, dict.fromkeys(gains, -top))
+    trial.solver_runs += 1
+    try:
+        limit_s = trial.policy.solver_limit_s
+        level = (
+            top
+            * solver.relax([*(c._replace(value=0) for c in columns), least], bounds, limit_s)[-1]
+        )
+        shares = solver.relax(
+            columns, {**bounds, **dict.fromkeys(gains, (0.999 * level, math.inf))}, limit_s
+        )
+    except solver.SolverError:
+        trial.solver_fallbacks += 1
+        shares = [gpus[kind] / sum(gpus.values()) for _, kind in keys]
+    due: dict[int, dict[str, float]] = {}
+    for (number, kind), share in zip(keys, shares, strict=True):
+        due.setdefault(number, {})[kind] = share
+    return due

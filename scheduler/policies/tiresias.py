@@ -1,0 +1,45 @@
+"""Tiresias (Gu et al., NSDI 2019): two queues by GPU time had, blind to GPU types.
+
+Jobs that spreading slows much are kept together; the others take any GPUs.
+"""
+
+from scheduler.model import Job
+from scheduler.options import Option
+from scheduler.policies import baselines
+from scheduler.speeds import SENSITIVE_ABOVE
+from scheduler.trial import Trial
+
+DEMOTED_AFTER_GPU_S = 3200.0
+
+
+def schedule(trial: Trial) -> None:
+    deal = baselines.Redeal(trial)
+
+    def options(job: Job) -> list[Option]:
+        close = [o for o in baselines.fixed(trial, job) if o.penalty <= SENSITIVE_ABOVE]
+        own = deal.type_of(job)
+        return sorted(close, key=lambda option: option.gpu_type != own) if own else close
+
+    def demoted_in_s(job: Job) -> float:
+        run, ways = trial.runs.get(job.id), baselines.fixed(trial, job)
+        ran_s = job.ran_s + (trial.now - run.started_at if run else 0)
+        return DEMOTED_AFTER_GPU_S / max(ways[0].gpus if ways else 1, 1) - ran_s
+
+    def order(job: Job) -> tuple[bool, bool, float, int]:
+        """Within a queue, those that have run go first, which spares preemptions."""
+        is_new = not job.attempts and job.id not in trial.runs
+        return demoted_in_s(job) <= 1e-6, is_new, job.submitted_at, job.id
+
+    jobs = sorted(deal.jobs, key=order)
+    for job in jobs:
+        ways = options(job)
+        if job.id in trial.queued:  # free GPUs first, so that it displaces as few as it can
+            ways = sorted(ways, key=lambda o: trial.free.free_gpus.get(o.gpu_type, 0) < o.gpus)
+        deal.offer(job, ways)
+    list(deal.apply())
+    for job in jobs:
+        if job.id in trial.queued and job.id not in trial.placed:
+            trial.start(job, options(job))
+    for job in jobs if baselines.waiting(trial) or trial.lifted else ():
+        if job.resumable and (job.id in trial.placed or job.id in trial.runs):
+            trial.wake(trial.now + demoted_in_s(job))

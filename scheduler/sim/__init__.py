@@ -1,0 +1,1 @@
+"""The simulator: traces in, the same `decide`, figures out."""

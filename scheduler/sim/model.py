@@ -1,0 +1,84 @@
+"""What a simulation takes and gives."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from scheduler.model import Request, Team
+from scheduler.speeds import Speeds
+
+
+@dataclass(frozen=True, slots=True)
+class TraceJob:
+    id: int
+    arrival_s: float
+    request: Request
+    speeds: Speeds  # the truth; jobs of one workload share one object
+    work: float  # in the unit of `speeds`
+    workload: str = ""
+    team: str = "default"
+    user: str = "default"
+    time_limit_s: float | None = None
+    resumable: bool = False
+    interruptible: bool = False
+    priority: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Trace:
+    jobs: tuple[TraceJob, ...]
+    skipped: int = 0  # rows that are valid but cannot be replayed
+    teams: Mapping[str, Team] = field(default_factory=dict)
+    user_caps: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    """The simulated world, the same for every policy."""
+
+    restart_cost_s: float = 30.0  # held without progress, at every start but the first
+    ignore_placement: bool = False  # packed speeds wherever a job lands
+    stop_s: float = 0.0  # from the signal to the GPUs being free
+    speeds_known: bool = True  # else the scheduler learns them from the jobs that have run
+    shows_progress: bool = True  # without it, unknown speeds stay unknown
+    length_noise: float = 0.0  # sigma of the log-normal error in the lengths that it is told
+    seed: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Stint:
+    """One attempt."""
+
+    start_s: float
+    end_s: float
+    placement: tuple[tuple[str, int], ...]  # node and GPU count
+
+
+@dataclass(frozen=True, slots=True)
+class JobResult:
+    job: TraceJob
+    stints: tuple[Stint, ...]
+    alone_s: float  # on its fastest type and count, packed, on the empty cluster
+    expected_s: float  # the same, averaged over the types by their share of the cluster
+    communication_s: float  # what being spread cost it, against packed on the same GPUs
+
+
+@dataclass(frozen=True, slots=True)
+class Moment:
+    """The cluster from this time until the next moment."""
+
+    at_s: float
+    held_by_team: Mapping[str, int]
+    waiting_by_team: Mapping[str, int]  # GPUs that queued jobs need at least
+    waiting_jobs: int
+    free_gpus: int
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    policy: str
+    gpus: int
+    jobs: tuple[JobResult, ...]  # those that finished
+    skipped: int  # the trace's, and jobs that could never run on this cluster
+    timeline: tuple[Moment, ...]
+    solver_runs: int = 0
+    solver_fallbacks: int = 0

@@ -1,0 +1,54 @@
+"""Read a trace in any of the known formats, which is recognised from its content."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from scheduler.sim.model import Trace, TraceJob
+from scheduler.sim.traces import gavel, history, philly, recorded, sacct
+from scheduler.sim.traces.gavel import read_speeds
+from scheduler.sim.traces.table import MAX_BYTES, Table, TraceError, column_key, decode, openings
+from scheduler.sim.traces.teams import read_teams
+from scheduler.speeds import Speeds
+
+__all__ = ["MAX_BYTES", "TraceError", "read", "read_speeds", "read_teams"]
+
+WITH_HEADERS = (
+    (history.recognises, history.records),
+    (sacct.recognises, sacct.records),
+    (philly.recognises, philly.records),
+)
+
+
+def read(
+    data: bytes, gpu_types: Iterable[str], speeds: Mapping[str, Speeds] | None = None
+) -> Trace:
+    """For a cluster with these GPU types. Readers yield None for a job that cannot be replayed."""
+    lines, types = [f"{line}\n" for line in decode(data).split("\n")], frozenset(gpu_types)
+    for index, delimiter, cells in openings(lines):
+        table = Table(lines, delimiter, tuple(map(column_key, cells)), index + 1)
+        for recognises, records in WITH_HEADERS:
+            if recognises(table):
+                found = list(records(table, types))
+                return _trace(recorded.as_jobs(filter(None, found), types), len(found))
+    for _, delimiter, cells in openings(lines):
+        if columns := gavel.columns_of(cells):
+            jobs = list(gavel.jobs(Table(lines, delimiter, columns, 0), speeds))
+            return _trace(list(filter(None, jobs)), len(jobs))
+    if not any(map(str.strip, lines)):
+        raise TraceError("the file is empty")
+    raise TraceError(
+        "line 1: not a known format. Expected a Gavel trace (7 or 10 columns), or with its "
+        "header: Philly's CSV, the output of `sacct -P`, or the portal's usage.csv"
+    )
+
+
+def _trace(jobs: Sequence[TraceJob], listed: int) -> Trace:
+    """Numbered in order of arrival, with the first at time 0."""
+    if not listed:
+        raise TraceError("the file has a header but no jobs")
+    ordered = sorted(jobs, key=lambda job: job.arrival_s)
+    numbered = (
+        replace(job, id=number, arrival_s=job.arrival_s - ordered[0].arrival_s)
+        for number, job in enumerate(ordered, 1)
+    )
+    return Trace(tuple(numbered), skipped=listed - len(jobs))

@@ -1,0 +1,56 @@
+"""Jobs of which only the duration is known."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from scheduler.model import Request
+from scheduler.sim.model import TraceJob
+from scheduler.speeds import Measurement, Speeds, Tier
+
+SHORTEST_S = 1.0  # records round to seconds, and a slowdown needs a length to divide by
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    submitted_at: float
+    duration_s: float
+    request: Request  # with one GPU count: its speed at any other is unknown
+    team: str
+    user: str
+    time_limit_s: float | None = None
+    resumable: bool = False
+    interruptible: bool = False
+    priority: int = 0
+
+
+def as_jobs(records: Iterable[Record], gpu_types: frozenset[str]) -> list[TraceJob]:
+    """Each takes its recorded time on every type, packed or spread.
+
+    Guessed speeds would credit a policy with gains that nobody measured.
+    """
+    speeds: dict[int, Speeds] = {}
+    jobs = []
+    for record in records:
+        (gpus,) = record.request.gpu_counts
+        if gpus not in speeds:
+            speeds[gpus] = Speeds(
+                Measurement(kind, gpus, 1.0, tier) for kind in sorted(gpu_types) for tier in Tier
+            )
+        duration_s = max(record.duration_s, SHORTEST_S)
+        job = TraceJob(
+            id=0,
+            arrival_s=record.submitted_at,
+            request=record.request,
+            speeds=speeds[gpus],
+            work=duration_s,
+            workload=f"recorded on {gpus}",
+            team=record.team,
+            user=record.user,
+            # A job that timed out ran a little past its limit.
+            time_limit_s=max(record.time_limit_s, duration_s) if record.time_limit_s else None,
+            resumable=record.resumable,
+            interruptible=record.interruptible,
+            priority=record.priority,
+        )
+        jobs.append(job)
+    return jobs

@@ -1,0 +1,42 @@
+// While the form is filled in, the server says whether and when the job would start.
+import { morph } from "./morph.js";
+import { localizeTimes } from "./times.js";
+
+const PAUSE_MS = 400;
+const AGAIN_MS = 10_000;
+const form = document.querySelector("[data-preview]");
+const preview = document.getElementById("preview");
+let timer;
+let asking = false;
+let edits = 0;
+
+async function ask() {
+  if (asking || document.hidden) return later(PAUSE_MS);
+  asking = true;
+  const asked = edits;
+  try {
+    const body = new FormData(form);
+    const response = await fetch(form.dataset.preview, { method: "POST", body, redirect: "error", signal: AbortSignal.timeout(20_000) });
+    if (!response.ok) throw new Error(response.statusText);
+    const fresh = new DOMParser().parseFromString(await response.text(), "text/html");
+    localizeTimes(fresh);
+    if (asked === edits) morph(preview, fresh.getElementById("preview"));
+  } catch {
+    preview.textContent = "The portal did not answer. Trying again shortly.";
+  } finally {
+    asking = false;
+    later(asked === edits ? AGAIN_MS : PAUSE_MS);
+  }
+}
+
+function later(ms) {
+  clearTimeout(timer);
+  timer = setTimeout(ask, ms);
+}
+
+form.addEventListener("input", () => {
+  edits += 1;
+  preview.setAttribute("aria-busy", "true");
+  later(PAUSE_MS);
+});
+ask();
