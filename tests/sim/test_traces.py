@@ -1,0 +1,131 @@
+import json
+
+import pytest
+from django.core.management import CommandError, call_command
+
+from scheduler.sim import traces
+from tests.portal.conftest import lab  # noqa: F401
+from tests.support.paths import DATA
+
+PHILLY = """timestamp,duration,num_gpus,gpu_time,cluster
+2017-10-01 00:10:00,60.5,2,121,béta
+2017-10-01 00:00:00,30,1,30,alpha
+"""
+SACCT = """JobID|JobName|User|Account|Submit|Start|End|State|Timelimit|AllocTRES
+7|a|b|kim|vision|2026-01-05T10:00:00|2026-01-05T10:05:00|2026-01-05T11:05:00|COMPLETED|1-00:00:00|cpu=4,gres/gpu:a100=2,gres/gpu=2,node=1
+7.batch|batch||vision|2026-01-05T10:05:00|2026-01-05T10:05:00|2026-01-05T11:05:00|COMPLETED||cpu=4,gres/gpu=2,node=1
+8|cpu|kim|vision|2026-01-05T10:00:00|2026-01-05T10:00:00|2026-01-05T10:01:00|FAILED|UNLIMITED|cpu=4,node=1
+9|waits|kim|vision|2026-01-05T10:00:00|Unknown|Unknown|PENDING|01:00:00|
+"""
+GAVEL = "LM\trm -rf x\t--steps\t1\t600\t5.0\t1\nUnknown\tx\t--steps\t1\t600\t9.0\t1\n"
+TABLE = json.dumps({"a100": {"('LM', 1)": {"null": 3}}}).encode()
+CLUSTER = '[[nodes]]\nname = "n"\ngpu_type = "a100"\ngpus = 4\ngpu_memory_gib = 80\n'
+
+
+def read(text):
+    data = text if isinstance(text, bytes) else text.encode()
+    trace = traces.read(data, ["a100"], traces.read_speeds(TABLE))
+    return [(j.arrival_s, j.team, j.request.least, j.work) for j in trace.jobs], trace.skipped
+
+
+def test_each_format_is_recognised_and_what_cannot_be_replayed_is_counted():
+    assert read(PHILLY) == ([(0, "alpha", 1, 30), (600, "béta", 2, 60.5)], 0)
+    assert read(SACCT) == ([(0, "vision", 2, 3600)], 2)
+    assert read(GAVEL) == ([(0, "default", 1, 600)], 1)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        PHILLY.replace("\n", "\r\n").encode("utf-8-sig"),
+        PHILLY.replace(",", ";").replace("60.5", "60,5").encode("cp1252"),
+        PHILLY.replace(",", "\t").encode("utf-16"),
+        PHILLY.replace("num_gpus", "Num GPUs").replace("\n", ",,\n\n"),
+    ],
+)
+def test_a_trace_as_people_save_it_reads_the_same(saved):
+    assert read(saved) == read(PHILLY)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (PHILLY.replace(",30,1,", ",soon,1,"), "line 3: duration must be"),
+        (PHILLY.replace(",2,121", ",121"), "line 2: expected 5 columns, found 4"),
+        (SACCT.replace("gres/gpu=2,node=1\n7.", "gres/gpu=two\n7."), "line 2: AllocTRES must be"),
+        (GAVEL.replace("9.0", "-9"), "line 2: arrival must be"),
+        (PHILLY.replace(",", ";").replace("60.5", "1.200"), "line 2: .* thousands separator"),
+        ("hello\n", "line 1: not a known format"),
+        ("", "empty"),
+    ],
+)
+def test_a_bad_row_is_named_by_line(text, message):
+    with pytest.raises(traces.TraceError, match=message):
+        read(text)
+
+
+def test_a_pasted_no_break_space_does_not_hide_a_model():
+    table = traces.read_speeds(TABLE.replace(b"LM", b"Big LM"))
+    assert traces.read(GAVEL.replace("LM", "Big\xa0LM").encode(), ["a100"], table).skipped == 1
+
+
+def test_the_portals_own_history_replays(lab):  # noqa: F811
+    agent, job = lab.agent(), lab.submit(gpus=2)
+    agent.start(job)
+    lab.wait(60)
+    agent.end(job)
+    lab.submit()
+    jobs, skipped = read(lab.api().get("/api/v1/usage.csv").content)
+    assert (jobs, skipped) == ([(0, "vision", 2, pytest.approx(60, abs=10))], 1)
+
+
+@pytest.mark.needs("data")
+def test_the_public_traces_read_whole():
+    table = traces.read_speeds((DATA / "gavel/simulation_throughputs.json").read_bytes())
+    counts = {"gavel/tenants/0e4a51.trace": (984, 197), "philly/philly.csv": (82_247, 0)}
+    for name, expected in counts.items():
+        trace = traces.read((DATA / name).read_bytes(), ["v100"], table)
+        assert (len(trace.jobs), trace.skipped) == expected
+
+
+@pytest.fixture
+def simulate(tmp_path, capsys):
+    def run(*flags, trace=PHILLY):
+        (tmp_path / "c.toml").write_text(CLUSTER)
+        (tmp_path / "t.csv").write_text(trace)
+        call_command(
+            "simulate", "--cluster", tmp_path / "c.toml", "--trace", tmp_path / "t.csv", *flags
+        )
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_the_command_prints_one_object_a_policy(simulate):
+    printed = json.loads(simulate("--policy", "fifo", "--policy", "default", "--json"))
+    assert [(each["policy"], each["avg_jct_s"]) for each in printed] == [
+        ("fifo", 45.25),
+        ("default", 45.25),
+    ]
+    assert list(printed[0]) == [
+        *("policy", "jobs", "skipped", "avg_jct_s", "p99_jct_s", "makespan_s", "avg_wait_s"),
+        *("max_slowdown", "max_latency_ratio", "avg_fragments", "utilization", "restarts"),
+    ]
+
+
+def test_teams_are_read_as_the_portal_lists_them(simulate, tmp_path, lab):  # noqa: F811
+    lab.api(lab.admin).post("/api/v1/teams/", {"name": "alpha", "max_gpus": 0}, format="json")
+    (tmp_path / "teams.json").write_bytes(lab.api().get("/api/v1/teams/").content)
+    assert json.loads(simulate("--teams", tmp_path / "teams.json", "--json"))[0]["skipped"] == 1
+    (tmp_path / "teams.json").write_text('[{"name": "alpha", "weight": 0}]')
+    with pytest.raises(CommandError, match="team 1, weight: Input should be greater than 0"):
+        simulate("--teams", tmp_path / "teams.json")
+
+
+def test_the_report_keeps_names_as_text_and_overwrites_no_input(simulate, tmp_path):
+    simulate("--report", tmp_path / "r.html", trace=PHILLY.replace("alpha", "<img src=x>"))
+    page = (tmp_path / "r.html").read_text()
+    assert "&lt;img src=x&gt;" in page
+    assert "<img src=x>" not in page
+    with pytest.raises(CommandError, match="overwrite an input"):
+        simulate("--report", tmp_path / "t.csv")
