@@ -11,7 +11,7 @@ demo: .venv/.installed
 	@GPUYARD_DATA_DIR=.demo exec $(BIN)/gpuyard-server up --demo $(ARGS)
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -m "not needs" $(ARGS)
+	$(BIN)/pytest -m "not needs" --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 # What `test` leaves out, on SQLite; then everything on a throw-away PostgreSQL and Redis.
 test-all: test

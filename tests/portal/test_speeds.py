@@ -1,6 +1,7 @@
 import pytest
 from django.core.cache import cache
 
+from portal.control import snapshot
 from portal.speeds import recording
 from portal.speeds.models import Pace
 
@@ -102,3 +103,14 @@ def test_only_the_latest_runs_of_a_workload_count(lab, monkeypatch):
     jobs = [run(lab, agent, 0, rate) for rate in (1, 1, 1, 50, 50)]
     assert Pace.objects.exclude(workload="").count() == 2
     assert figures(lab, jobs[0], "steps_per_s")["a100", None] == (50, "output")
+
+
+@pytest.mark.parametrize(("resumable", "done"), [(True, 400), (False, 0)])
+def test_after_a_failure_only_a_resumable_job_keeps_its_progress(lab, resumable, done):
+    agent, job = lab.agent(), lab.submit(resumable=resumable, retries=1)
+    agent.start(job)
+    agent.progress(job, 400, 1000, 10)
+    agent.end(job, 1)
+    lab.wait(5, job)
+    (run,) = snapshot.current().running
+    assert (run.job.attempts, run.job.profile.done, run.job.profile.total) == (1, done, 1000)

@@ -100,4 +100,5 @@ def test_the_compose_file_is_valid(site):
     services = site.run(
         "docker-compose", "config", "--services", cwd=ROOT, env={"POSTGRES_PASSWORD": "x"}
     )
-    assert set(services.stdout.split()) == {"postgres", "redis", "web", "worker", "beat"}
+    ours = {"web", "worker", "forecast", "beat"}
+    assert set(services.stdout.split()) == {"postgres", "redis", *ours}
