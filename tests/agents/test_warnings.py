@@ -18,7 +18,7 @@ time.sleep(60)
 """
 SCRIPT = f"""
 {{trap}}
-(sleep 60; echo "helper got $?") &
+sleep 60 &
 {sys.executable} -S -c '{TRAINER}' &
 wait $!
 echo "shell goes on"
