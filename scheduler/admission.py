@@ -12,6 +12,8 @@ from scheduler.options import menu
 from scheduler.placement import shape_for
 from scheduler.quota import Quotas
 
+_NONE: frozenset[str] = frozenset()
+
 
 @dataclass(frozen=True, slots=True)
 class Refusal:
@@ -58,6 +60,16 @@ def _no_node(request: Request, installed: Ledger) -> Refusal | None:
         return Refusal("", "This cluster has 0 nodes. An admin adds one on the Nodes page.")
     if installed.serving(request):
         return None
+    if not installed.serving(replace(request, only_nodes=_NONE, excluded_nodes=_NONE)):
+        return _no_node_at_all(request, installed)
+    field = "only_nodes" if request.only_nodes else "excluded_nodes"
+    return Refusal(field, "None of the nodes that the job allows can run it.")
+
+
+def _no_node_at_all(request: Request, installed: Ledger) -> Refusal:
+    if installed.serving(Request(account=request.account)):
+        lacking = ", ".join(sorted(request.features))
+        return Refusal("", f"No node's agent supports all of: {lacking}. An admin upgrades them.")
     if not request.account:
         return Refusal(
             "",
@@ -79,6 +91,8 @@ def _no_such_gpu(request: Request, installed: Ledger) -> Refusal | None:
         )
     elsewhere = (gpu for room in installed.rooms.values() for gpu in room.gpus)
     if any(map(request.accepts, elsewhere)):
+        if request.only_nodes or request.excluded_nodes or request.features:
+            return Refusal("gpu_types", "Those GPUs are on nodes that the job cannot use.")
         return Refusal(
             "gpu_types",
             "Those GPUs are on nodes that do not run jobs for the owner's Unix account "

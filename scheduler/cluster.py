@@ -30,12 +30,13 @@ class Cluster:
         self.gpus = self.working.total()
         self.mean_price = sum(price(t) * n for t, n in self.working.items()) / (self.gpus or 1) or 1
         racks: dict[str, int] = defaultdict(int)
-        # Nodes that differ in nothing that a request can ask for.
+        # Nodes that differ in nothing that a request can ask for, but their names.
         self._alike: dict[tuple[object, ...], int] = defaultdict(int)
         for node in self.nodes:
             racks[node.rack] |= self.bit[node.name]
             cards = frozenset((gpu.type, gpu.memory_mib, gpu.is_mig) for gpu in node.gpus)
-            self._alike[cards, node.needs_account, node.only_account] |= self.bit[node.name]
+            serves = node.needs_account, node.only_account, node.features
+            self._alike[cards, serves] |= self.bit[node.name]
         self.racks = list(racks.values())
         self._suitable: dict[object, dict[str, int]] = {}
 
@@ -49,12 +50,14 @@ class Cluster:
             mask ^= lowest
 
     def suitable(self, request: Request) -> dict[str, int]:
-        """By type, the nodes with a GPU for it. Under ANY, all that serve its owner."""
+        """By type, the nodes with a GPU for it. Under ANY, all that it may use."""
         if (found := self._suitable.get(request.taste)) is None:
             found = {ANY: 0}
-            for mask in self._alike.values():
+            named = self.mask(request.only_nodes) if request.only_nodes else EVERYWHERE
+            named &= ~self.mask(request.excluded_nodes)
+            for mask in filter(None, (alike & named for alike in self._alike.values())):
                 node = next(self.each(mask))
-                if node.serves(request.account):
+                if request.may_use(node):
                     for kind in {ANY, *(gpu.type for gpu in node.gpus if request.accepts(gpu))}:
                         found[kind] = found.get(kind, 0) | mask
             self._suitable[request.taste] = found = dict(sorted(found.items()))

@@ -18,7 +18,7 @@ NO_ESTIMATE = {
     "so nothing says when they will end.",
     "too_far": "Too many jobs come before it to look that far ahead.",
     "needs_admin": "No job's end will start it: the cluster, a cap or a guarantee must change.",
-    "held_back": "It is pausing before the scheduler considers it again.",
+    "held_back": "It waits for other jobs, or for a time, before the scheduler considers it.",
     "pending": "It is being worked out.",
 }
 TIME_LIMITS_S = {"1d": 86400, "12h": 43200, "4h": 14400, "1h": 3600, "15m": 900}
@@ -196,7 +196,7 @@ def _interruptible(job: Job, _: Snapshot) -> Iterator[Variant]:
 
 
 def _fewer_cpus(job: Job, _: Snapshot) -> Iterator[Variant]:
-    for cpus in _smaller(job.request.cpus, least=1):
+    for cpus in _smaller(max(job.request.cpus or 0, 0), least=1):
         yield Variant(f"With {words.count(cpus, 'CPU')}", {"cpus": cpus}, _asking(job, cpus=cpus))
 
 

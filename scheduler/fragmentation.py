@@ -70,7 +70,7 @@ def _stranded(snapshot: Snapshot, policy: Policy, free: Ledger) -> dict[str, Str
         for room in rooms:
             cause = "over_quota" if capped else _obstacle(request, shape, room)
             for gpu in room.gpus:
-                suits = room.node.serves(request.account) and request.accepts(gpu)
+                suits = request.may_use(room.node) and request.accepts(gpu)
                 miss = Stranded(cause if suits else "wrong_type", job)
                 found[gpu.uuid] = min(
                     found.get(gpu.uuid, miss), miss, key=lambda miss: CAUSES.index(miss.cause)

@@ -45,7 +45,7 @@ def _bad_start(job: Job, start: Placement, free: Ledger, quotas: Quotas) -> str 
         return cap.text
     for slot in start.slots:
         room = free.rooms.get(slot.node)
-        if room is None or not room.node.serves(request.account):
+        if room is None or not request.may_use(room.node):
             return f"{slot.node} does not take it"
         usable = {gpu.uuid for gpu in room.gpus if request.accepts(gpu)}
         if len(usable.intersection(slot.gpus)) != len(slot.gpus):

@@ -7,7 +7,7 @@ from functools import lru_cache, reduce
 from operator import or_
 
 from scheduler.cluster import ANY, EVERYWHERE, Cluster, index
-from scheduler.model import Gpu, Node, Request, Run, Slot, Slots, Snapshot
+from scheduler.model import ALL_CPUS, Gpu, Node, Request, Run, Slot, Slots, Snapshot
 
 LEAST_CPUS = 1
 LEAST_MEMORY_MIB = 1024
@@ -40,6 +40,8 @@ class Room:
 
         A default may shrink to half its share, or one small CPU job would strand a GPU.
         """
+        if request.cpus == ALL_CPUS:
+            return self._whole(request)
         cpus, memory_mib = self.share(gpus)
         return (
             max(LEAST_CPUS, cpus // 2) if request.cpus is None else request.cpus,
@@ -50,11 +52,16 @@ class Room:
 
     def grant(self, request: Request, gpus: int) -> tuple[int, int]:
         """The CPUs and memory that the request gets here."""
+        if request.cpus == ALL_CPUS:
+            return self._whole(request)
         cpus, memory_mib = self.share(gpus)
         return (
             min(cpus, self.cpus) if request.cpus is None else request.cpus,
             min(memory_mib, self.memory_mib) if request.memory_mib is None else request.memory_mib,
         )
+
+    def _whole(self, request: Request) -> tuple[int, int]:
+        return self.node.cpus, max(self.node.memory_mib, request.memory_mib or 0)
 
     def can_feed(self, request: Request, gpus: int) -> bool:
         cpus, memory_mib = self.least(request, gpus)

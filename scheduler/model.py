@@ -21,6 +21,7 @@ MECHANISMS = (
 
 # Cards report a little less than their label: an "80 GB" H100 has 79.6 GiB.
 GPU_MEMORY_TOLERANCE = 0.99
+ALL_CPUS = -1  # as a request's `cpus`: the whole node, whatever its size
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +45,7 @@ class Node:
     needs_account: bool = False
     only_account: str = ""
     speed: float = 1.0  # against other servers with the same GPU type
+    features: frozenset[str] = frozenset()  # what its agent can do
 
     def serves(self, account: str) -> bool:
         """Whether it may run jobs for the owner of this Unix account ("" for none)."""
@@ -62,6 +64,9 @@ class Request:
     cpus: int | None = None  # for each node; None is in proportion to the GPUs
     memory_mib: int | None = None
     account: str = ""
+    only_nodes: frozenset[str] = frozenset()
+    excluded_nodes: frozenset[str] = frozenset()
+    features: frozenset[str] = frozenset()
     # Worked out once, since every round looks at every job.
     least: int = field(init=False, compare=False, repr=False)
     most: int = field(init=False, compare=False, repr=False)
@@ -79,7 +84,13 @@ class Request:
     @property
     def taste(self) -> object:
         """Equal for requests that suit the same GPUs."""
-        return self.gpu_types, self.min_gpu_memory_mib, self.most > 1, self.account
+        where = self.account, self.only_nodes, self.excluded_nodes, self.features
+        return self.gpu_types, self.min_gpu_memory_mib, self.most > 1, *where
+
+    def may_use(self, node: Node) -> bool:
+        if node.name in self.excluded_nodes or not self.features <= node.features:
+            return False
+        return node.serves(self.account) and (not self.only_nodes or node.name in self.only_nodes)
 
     def accepts(self, gpu: Gpu) -> bool:
         if self.gpu_types:
