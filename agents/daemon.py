@@ -16,10 +16,11 @@ from websockets.exceptions import InvalidStatus, WebSocketException
 
 from agents import host, protocol
 from agents.devices.base import Backend, Reading
-from agents.journal import JournalError, current_boot_id, open_fifo, try_lock
+from agents.journal import JournalError, current_boot_id, open_fifo, poke, try_lock
 from agents.launch import own_account
 from agents.orders import Rules
 from agents.protocol import Desired, Inventory, Report
+from agents.snapshots import Snapshots
 from agents.workers import Workers
 
 logger = logging.getLogger(__name__)
@@ -51,7 +52,10 @@ class Agent:
             parents = {what: path for what, path in rules.cgroup_parents.items() if what != "gpus"}
             rules = replace(rules, cgroup_parents=parents)
         self._enforced = tuple(rules.cgroup_parents)
-        self._workers = Workers(settings.state_dir / "workers", rules, self._boot_id)
+        folder = settings.state_dir
+        snapshots = Snapshots(folder / "snapshots", settings.url, settings.token, self._on_arrival)
+        self._workers = Workers(folder / "workers", rules, self._boot_id, snapshots)
+        self._has_arrival = False
         self._reading = Reading()
         self._news, self._answered = asyncio.Event(), asyncio.Event()
         self._sequence = 0
@@ -76,6 +80,11 @@ class Agent:
     def _on_poke(self, wake: int) -> None:
         os.read(wake, 4096)
         self._news.set()
+
+    def _on_arrival(self) -> None:
+        """From another thread. A report follows, since only a fresh answer may start a job."""
+        self._has_arrival = True
+        poke(self._settings.state_dir / "wake")
 
     async def _connect_once(self) -> str:
         """Serve one connection, and say why it ended."""
@@ -128,7 +137,10 @@ class Agent:
                 self._reading = self._backend.read(self._workers.busy_gpus())
                 inventory, samples = self._inventory(connection), self._reading.samples
             workers, logs = self._workers.reports(), self._workers.log_chunks()
-            if samples is not None or logs or workers != known_workers:
+            outputs = self._workers.output_chunks(workers)
+            has_news = logs or outputs or self._has_arrival or workers != known_workers
+            if samples is not None or has_news:
+                self._has_arrival = False
                 self._sequence += 1
                 self._answered.clear()
                 report = Report(
@@ -139,6 +151,7 @@ class Agent:
                     workers=workers,
                     samples=samples,
                     logs=logs,
+                    outputs=outputs,
                     progress=self._workers.progress(
                         w.key for w in workers if w.ended_at or samples is not None
                     ),
@@ -147,7 +160,8 @@ class Agent:
                 await asyncio.wait_for(self._answered.wait(), ANSWER_TIMEOUT_S)
                 known_inventory, known_workers = inventory, workers
             await self._pause(
-                report_again=bool(logs) and any(w.ended_at for w in workers), until=next_beat
+                report_again=bool(logs or outputs) and any(w.ended_at for w in workers),
+                until=next_beat,
             )
 
     async def _pause(self, report_again: bool, until: float) -> None:
@@ -174,6 +188,7 @@ class Agent:
             problem=self._reading.problem,
             ephemeral_ports=host.ephemeral_ports(),
             busy_ports=host.busy_ports(),
+            features=protocol.FEATURES,
         )
 
 

@@ -16,12 +16,24 @@ from agents.logs import Log, sync_path
 VERSION = 1
 
 Cause = Literal[
-    "exit", "signal", "host_memory", "gpu_memory", "time_limit", "stopped", "launch_error", "lost"
+    "exit",
+    "signal",
+    "host_memory",
+    "gpu_memory",
+    "time_limit",
+    "stopped",
+    "launch_error",
+    "lost",
+    "requeue",
 ]
 SignalTarget = Literal["handlers", "main", "all"]
 
 
 class JournalError(Exception):
+    pass
+
+
+class LaunchError(Exception):
     pass
 
 
@@ -47,6 +59,15 @@ class Order:
     signal: str = ""
     signal_lead_s: float = 0.0
     signal_target: SignalTarget = "handlers"
+    batch: dict[str, Any] = field(default_factory=dict)  # a protocol.Batch, for a Slurm script
+    snapshot: str = ""  # the archive to run in
+    outputs: list[str] = field(default_factory=list)
+    outputs_cap_bytes: int = 0
+
+    @property
+    def only_serves_srun(self) -> bool:
+        """A Slurm script runs on its first node alone."""
+        return bool(self.batch.get("rank"))
 
 
 @dataclass(frozen=True)
@@ -64,6 +85,8 @@ class Record:
         self.folder = folder
         self.key = folder.name
         self.log = Log(folder / "log")
+        self.outputs = Log(folder / "outputs")  # one tar file
+        self.keep_scratch = folder / "keep-scratch"  # it holds outputs that did not come back
         self.control = folder / "control"  # a FIFO that wakes the supervisor
         self.agent_wake = folder.parent.parent / "wake"
 

@@ -3,65 +3,119 @@
 import os
 import pwd
 import signal
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
 from agents.cgroups import Cgroup
-from agents.journal import Order
+from agents.journal import LaunchError, Order, Record
+
+CODE = "code"  # in the scratch folder, where a snapshot is unpacked
+COLLECT_WITHIN_S = 900
+_INCOMPLETE = "\0"
 
 
-class LaunchError(Exception):
-    pass
-
-
-def launch(order: Order, cgroup: Cgroup) -> tuple[int, int]:
+def launch(order: Order, cgroup: Cgroup, record: Record) -> tuple[int, int]:
     """The command's process id, and a pipe that carries its output."""
     output, output_writer = os.pipe()
-    errors, errors_writer = os.pipe()  # closed by a successful exec
-    pid = os.fork()
-    if pid == 0:
-        try:
-            _become_job(order, cgroup, output_writer)
-        except Exception as error:
-            os.write(errors_writer, str(error).encode(errors="replace")[:1900] or b"unknown error")
-        finally:
-            os._exit(127)
+    pid, message = _in_child(lambda: _become_job(order, cgroup, record, output_writer))
     os.close(output_writer)
-    os.close(errors_writer)
-    with open(errors, "rb") as pipe:
-        message = pipe.read()
     if message:
         os.waitpid(pid, 0)
-        raise LaunchError(message.decode(errors="replace"))
+        raise LaunchError(message)
     return pid, output
 
 
-def _become_job(order: Order, cgroup: Cgroup, output: int) -> NoReturn:
+def collect_outputs(order: Order, record: Record) -> str:
+    """Pack the declared files, with their owner's rights. Returns remarks for the log."""
+
+    def pack() -> str:
+        from agents import archives
+
+        signal.alarm(COLLECT_WITHIN_S)
+        with record.outputs.whole.open("wb") as file:
+            _enter(order, _switch_account(order.account).pw_dir)
+            remarks, is_all = archives.pack(order.outputs, file, order.outputs_cap_bytes)
+        return _INCOMPLETE * (not is_all) + " ".join(remarks)
+
+    record.outputs.folder.mkdir(exist_ok=True)
+    pid, message = _in_child(pack)
+    if os.waitpid(pid, 0)[1]:
+        record.outputs.whole.unlink(missing_ok=True)
+        message = f"{_INCOMPLETE}Its outputs could not be packed, and stay on the node. {message}"
+    if message.startswith(_INCOMPLETE) and order.snapshot:
+        record.keep_scratch.touch()
+    return message.removeprefix(_INCOMPLETE).strip()
+
+
+def _in_child(work: Callable[[], str]) -> tuple[int, str]:
+    """The child's id, and what it returned or raised. A successful exec says nothing."""
+    reader, writer = os.pipe()
+    pid = os.fork()
+    if pid == 0:
+        code = 127
+        try:
+            try:
+                message, code = work(), 0
+            except Exception as error:
+                message = str(error) or "unknown error"
+            os.write(writer, message.encode(errors="replace")[:1900])
+        finally:
+            os._exit(code)
+    os.close(writer)
+    with open(reader, "rb") as pipe:
+        return pid, pipe.read().decode(errors="replace")
+
+
+def _become_job(order: Order, cgroup: Cgroup, record: Record, output: int) -> NoReturn:
     cgroup.join()
     os.setsid()
+    # What needs the agent's rights comes first, imports included. Most jobs need none of it.
+    if order.batch:
+        from agents import batch
+
+        sources = batch.read_sources()
+        batch.name_the_nodes(order.batch, record.folder)
+    if order.snapshot:
+        from agents import archives
+
+        snapshot = open(order.snapshot, "rb")  # noqa: SIM115
     account = _switch_account(order.account)
     # From here on, every file is opened with the owner's rights and no more.
     os.umask(0o022)
-    workdir = _enter(order.workdir, account.pw_dir)
     Path(order.scratch).mkdir(mode=0o700)
-    argv = _argv(order)
-    env = {
-        "HOME": account.pw_dir,
-        "USER": account.pw_name,
-        "LOGNAME": account.pw_name,
-        "SHELL": account.pw_shell or "/bin/bash",
-        "PWD": str(workdir),
-        **order.env,
-    }
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(output, 1)
-    os.dup2(output, 2)
+    if order.snapshot:
+        archives.unpack(snapshot, Path(order.scratch, CODE))
+    env = _environment(order, account, _enter(order, account.pw_dir))
+    argv, streams = _argv(order), (output, output)
+    if order.batch:
+        batch.install(order, sources, env)
+        if order.only_serves_srun:
+            argv = batch.command("listener", order)
+        else:
+            streams = batch.copy_output(order.batch, output)
+    for target, source in enumerate((os.open(os.devnull, os.O_RDONLY), *streams)):
+        os.dup2(source, target)
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
         signal.signal(number, signal.SIG_DFL)  # an ignored signal would stay so across exec
     try:
         os.execve(argv[0], argv, env)
     except OSError as error:
         raise LaunchError(f"Cannot run {argv[0]}: {error.strerror}.") from None
+
+
+def _environment(order: Order, account: pwd.struct_passwd, workdir: Path) -> dict[str, str]:
+    env = {
+        "HOME": account.pw_dir,
+        "USER": account.pw_name,
+        "LOGNAME": account.pw_name,
+        "SHELL": account.pw_shell or "/bin/bash",
+        "PWD": str(workdir),
+    }
+    if order.batch:
+        env |= {"SLURM_JOB_UID": str(account.pw_uid), "SLURM_JOB_GID": str(account.pw_gid)}
+        env |= {"SLURM_SUBMIT_DIR": str(workdir), "SLURM_TASK_PID": str(os.getpid())}
+    return env | order.env
 
 
 def _switch_account(name: str) -> pwd.struct_passwd:
@@ -87,7 +141,8 @@ def own_account() -> pwd.struct_passwd:
         return pwd.struct_passwd((str(uid), "", uid, os.getegid(), "", os.getenv("HOME", "/"), ""))
 
 
-def _enter(workdir: str, home: str) -> Path:
+def _enter(order: Order, home: str) -> Path:
+    workdir = f"{order.scratch}/{CODE}" if order.snapshot else order.workdir
     folder = Path(home, workdir.removeprefix("~/") if workdir != "~" else "")
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -105,6 +160,6 @@ def _argv(order: Order) -> list[str]:
     script.write_bytes(order.script.encode())
     script.chmod(0o700)
     # We read the #! line ourselves, since the scratch folder may be mounted noexec.
-    first_line = order.script.partition("\n")[0]
+    first_line = (order.script.lstrip() if order.batch else order.script).partition("\n")[0]
     interpreter = first_line[2:].strip().split(maxsplit=1) if first_line.startswith("#!") else []
     return [*(interpreter or [bash]), str(script), *order.args]

@@ -7,11 +7,17 @@ import os
 from pathlib import Path
 
 SEGMENTS_PER_CAP = 16
+UNCAPPED = 1 << 62
 
 
 class Log:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+
+    @property
+    def whole(self) -> Path:
+        """The only segment of one that is UNCAPPED."""
+        return self._path(0)
 
     def end(self) -> int:
         """The offset after the last byte."""

@@ -10,8 +10,7 @@ from pathlib import Path
 
 from agents import progress
 from agents.devices.base import Reading
-from agents.journal import Order
-from agents.launch import LaunchError
+from agents.journal import LaunchError, Order
 from agents.processes import WORKER_VARIABLE
 from agents.protocol import Launch
 
@@ -44,28 +43,35 @@ class Rules:
     env: Mapping[str, str] = field(default_factory=dict)
 
 
-def order_for(key: str, launch: Launch, rules: Rules, reading: Reading) -> Order:
+def order_for(
+    key: str, launch: Launch, rules: Rules, reading: Reading, snapshot: Path | None = None
+) -> Order:
     hidden = hidden_minors(launch.gpus, reading) if "gpus" in rules.cgroup_parents else None
     scratch = f"{tempfile.gettempdir()}/gpuyard-job-{launch.job_id}-{secrets.token_hex(8)}"
+    visible = visible_devices(launch.gpus, reading, hidden is not None)
+    env = {
+        **_defaults(launch),
+        **rules.env,
+        **launch.env,
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+        "CUDA_VISIBLE_DEVICES": visible,
+        "GPUYARD_ATTEMPT": str(launch.attempt),
+        "GPUYARD_CPUS": str(launch.cpus),
+        "GPUYARD_GPU_UUIDS": ",".join(_in_pci_order(launch.gpus, reading)),
+        "GPUYARD_JOB_ID": str(launch.job_id),
+        "GPUYARD_NODE": rules.node,
+        "GPUYARD_NODES": ",".join(launch.nodes),
+        "GPUYARD_PROGRESS_FILE": f"{scratch}/{progress.FILE_NAME}",
+        WORKER_VARIABLE: key,
+    }
+    if launch.batch:
+        env["PATH"] = f"{scratch}/bin:{env['PATH']}"
+        env |= dict.fromkeys(("SLURM_JOB_GPUS", "GPU_DEVICE_ORDINAL") if visible else (), visible)
     return Order(
         command=launch.command,
         script=launch.script,
         args=list(launch.args),
-        env={
-            **_defaults(launch),
-            **rules.env,
-            **launch.env,
-            "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
-            "CUDA_VISIBLE_DEVICES": visible_devices(launch.gpus, reading, hidden is not None),
-            "GPUYARD_ATTEMPT": str(launch.attempt),
-            "GPUYARD_CPUS": str(launch.cpus),
-            "GPUYARD_GPU_UUIDS": ",".join(_in_pci_order(launch.gpus, reading)),
-            "GPUYARD_JOB_ID": str(launch.job_id),
-            "GPUYARD_NODE": rules.node,
-            "GPUYARD_NODES": ",".join(launch.nodes),
-            "GPUYARD_PROGRESS_FILE": f"{scratch}/{progress.FILE_NAME}",
-            WORKER_VARIABLE: key,
-        },
+        env=env,
         workdir=launch.workdir,
         account=_account(launch, rules),
         cpus=launch.cpus,
@@ -80,6 +86,10 @@ def order_for(key: str, launch: Launch, rules: Rules, reading: Reading) -> Order
         signal=launch.signal,
         signal_lead_s=launch.signal_lead_s,
         signal_target=launch.signal_target,
+        batch=launch.batch.model_dump() if launch.batch else {},
+        snapshot=str(snapshot or ""),
+        outputs=list(launch.outputs),
+        outputs_cap_bytes=launch.outputs_cap_bytes,
     )
 
 
@@ -101,13 +111,17 @@ def _defaults(launch: Launch) -> dict[str, str]:
         "NODE_RANK": str(launch.rank),
         "NPROC_PER_NODE": str(processes),
     }
+    for_torchrun = {f"PET_{name}": value for name, value in peers.items()}
+    if launch.batch:  # the script runs on one node, and srun tells each task its own place
+        peers = {name: peers[name] for name in ("MASTER_ADDR", "MASTER_PORT")}
+        for_torchrun |= {"PET_NNODES": "1", "PET_NODE_RANK": "0"}
     return {
         "PATH": STANDARD_PATH,
         "LANG": "C.UTF-8",
         "PYTHONUNBUFFERED": "1",
         "OMP_NUM_THREADS": str(max(min(launch.cpus, os.cpu_count() or 1) // processes, 1)),
         **peers,
-        **{f"PET_{name}": value for name, value in peers.items()},
+        **for_torchrun,
     }
 
 

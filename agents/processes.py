@@ -45,6 +45,15 @@ def handling(pids: Iterable[int], number: int) -> set[int]:
     return found
 
 
+def named(pids: Iterable[int], *names: str) -> set[int]:
+    found = set()
+    for pid in pids:
+        with suppress(OSError):
+            if os.fsdecode(Path(f"/proc/{pid}/comm").read_bytes()).strip() in names:
+                found.add(pid)
+    return found
+
+
 def signal_all(pids: Iterable[int], number: int) -> None:
     for pid in pids:
         with suppress(ProcessLookupError, PermissionError):

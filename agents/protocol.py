@@ -12,6 +12,10 @@ from agents.journal import Cause, SignalTarget
 VERSION = 1
 SOCKET_PATH = "/ws/agent/"
 JOIN_PATH = "/api/v1/agent/join/"
+SNAPSHOT_PATH = "/api/v1/agent/snapshots/"
+# What this agent can do. An older one ignores the fields for them, so it gets no such job.
+SLURM_SCRIPTS, FILES = "Slurm scripts", "snapshots and outputs"
+FEATURES = (SLURM_SCRIPTS, FILES)
 HEARTBEAT_S = 2.0
 MAX_MESSAGE_BYTES = 8 << 20
 RENDEZVOUS_PORTS = range(20_000, 30_000)
@@ -77,6 +81,7 @@ class Inventory(Message):
     problem: Text = ""
     ephemeral_ports: tuple[Count, Count] = (32768, 60999)
     busy_ports: tuple[Count, ...] = ()
+    features: Annotated[tuple[Word, ...], Field(max_length=64)] = ()
 
 
 class WorkerReport(Message):
@@ -88,6 +93,7 @@ class WorkerReport(Message):
     exit_code: Annotated[int, Field(ge=0, le=255)] | None = None
     detail: Text = ""
     log_end: Offset = 0
+    outputs_end: Offset = 0
 
 
 class Progress(Message):
@@ -114,6 +120,7 @@ class Report(Message):
     workers: tuple[WorkerReport, ...] = ()
     samples: dict[Word, Sample] | None = None
     logs: tuple[LogChunk, ...] = ()
+    outputs: tuple[LogChunk, ...] = ()
     progress: dict[Key, Progress] = Field(default_factory=dict)
 
     @model_validator(mode="after")
@@ -121,6 +128,25 @@ class Report(Message):
         if self.version != VERSION:
             raise ValueError(f"the agent speaks protocol {self.version}, the portal {VERSION}")
         return self
+
+
+class Peer(Message):
+    name: str
+    address: str
+    port: int  # on which it waits for srun
+    gpus: int
+
+
+class Batch(Message):
+    """What makes a job a Slurm script."""
+
+    rank: int
+    peers: tuple[Peer, ...]
+    secret: str = Field(repr=False)  # shared by the attempt's nodes
+    may_requeue: bool
+    stdout: str
+    stderr: str
+    append: bool
 
 
 class Launch(Message):
@@ -145,6 +171,10 @@ class Launch(Message):
     signal: str = ""  # the warning before a time limit or a preemption
     signal_lead_s: float = 0.0
     signal_target: SignalTarget = "handlers"
+    batch: Batch | None = None
+    snapshot: Annotated[str, Field(pattern=r"^([0-9a-f]{64})?$")] = ""  # its SHA-256
+    outputs: tuple[str, ...] = ()
+    outputs_cap_bytes: int = 0
 
 
 class Assignment(Message):
@@ -162,3 +192,4 @@ class Desired(Message):
     workers: tuple[Assignment, ...] = ()
     forget: tuple[Key, ...] = ()  # the portal holds their exits and logs
     log_offsets: dict[Key, int] = Field(default_factory=dict)
+    output_offsets: dict[Key, int] = Field(default_factory=dict)

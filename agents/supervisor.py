@@ -11,11 +11,22 @@ from pathlib import Path
 
 from agents import processes
 from agents.cgroups import Cgroup
-from agents.journal import Cause, Order, Record, Status, current_boot_id, open_fifo, poke
-from agents.launch import LaunchError, launch
+from agents.injob import job
+from agents.journal import (
+    Cause,
+    LaunchError,
+    Order,
+    Record,
+    Status,
+    current_boot_id,
+    open_fifo,
+    poke,
+)
+from agents.launch import collect_outputs, launch
 
 FLUSH_S = 0.5  # after a normal exit, for the likes of `> >(tee log)` to finish
 KILL_EVERY_S = 0.05
+REQUEUE_POLL_S = 0.5
 TAIL_BYTES = 16_384
 GPU_MEMORY_MESSAGES = (
     b"CUDA out of memory",
@@ -56,6 +67,7 @@ class Supervisor:
             self._watch()
             self._end_every_process()
             self._drain()
+            self._collect()
         self._finish()
 
     def _listen(self) -> None:
@@ -75,7 +87,7 @@ class Supervisor:
         try:
             self._cgroup.create(order.cpus, order.memory_mib, order.hidden_minors)
             started_at = time.time()
-            self._pid, self._output = launch(order, self._cgroup)
+            self._pid, self._output = launch(order, self._cgroup, self._record)
         except (LaunchError, OSError) as error:
             self._status = Status(cause="launch_error", detail=str(error))
             return False
@@ -91,6 +103,8 @@ class Supervisor:
             self._reap()
             if self._told_to_leave:
                 cause = "lost"
+            elif self._asks_to_be_requeued():
+                cause = "requeue"
             elif self._wait_status is not None:
                 cause = "exit"
             elif self._record.stop_requested():
@@ -104,7 +118,8 @@ class Supervisor:
                 warn_at = float("inf")
                 self._warn(until=deadline)
             else:
-                self._pump(min(min(deadline, warn_at) - time.monotonic(), 5))
+                look_s = REQUEUE_POLL_S if self._order.batch else 5
+                self._pump(min(min(deadline, warn_at) - time.monotonic(), look_s))
         detail = (
             "The node shut down, or the job's supervisor was told to." if cause == "lost" else ""
         )
@@ -119,11 +134,23 @@ class Supervisor:
         pids = {self._pid} if target == "main" else self._pids()
         if target == "handlers":
             pids = processes.handling(pids, number)
+        pids = self._without(pids, job.SRUN, job.LISTENER)
         processes.signal_all(pids, number)
-        self._warned_until = until if pids else 0.0
+        # A script on the first node may pass the warning on to its tasks here.
+        self._warned_until = until if pids or self._order.only_serves_srun else 0.0
+
+    def _without(self, pids: set[int], *helpers: str) -> set[int]:
+        """srun would pass a signal on to tasks that get it from us anyway."""
+        return pids - processes.named(pids, *helpers) if self._order.batch else pids
+
+    def _asks_to_be_requeued(self) -> bool:
+        asked = Path(self._order.scratch, job.REQUEUE_FILE)
+        return bool(self._order.batch.get("may_requeue")) and os.path.lexists(asked)
 
     def _end_every_process(self) -> None:
         """TERM, a grace period, then KILL until nothing is left. The portal sets the deadline."""
+        if self._status.cause == "requeue":  # time to leave by itself, but not the whole warning's
+            self._warned_until = time.monotonic() + REQUEUE_POLL_S
         while (left_s := self._warned_until - time.monotonic()) > 0 and not self._is_hurried():
             if self._gone_within(min(left_s, 0.2)):
                 return
@@ -131,7 +158,7 @@ class Supervisor:
             return
         self._save(replace(self._status, exit_code=self._exit_code()))
         for number in (signal.SIGTERM, signal.SIGCONT):
-            processes.signal_all(self._pids(), number)
+            processes.signal_all(self._without(self._pids(), job.SRUN), number)
         wait_s = self._order.grace_s
         pause_s = KILL_EVERY_S
         while not self._gone_within(wait_s):
@@ -177,11 +204,22 @@ class Supervisor:
         if not data:
             os.close(self._output)
             self._output = -1
+        self._log(data)
+        return bool(data)
+
+    def _log(self, data: bytes) -> None:
         with suppress(OSError):  # a full disk costs these bytes, not the job
             self._record.log.append(self._offset, data, self._order.log_cap_bytes)
         self._offset += len(data)
         self._tail = (self._tail + data)[-TAIL_BYTES:]
-        return bool(data)
+
+    def _collect(self) -> None:
+        if self._order.outputs:
+            try:
+                remarks = collect_outputs(self._order, self._record)
+            except OSError as error:
+                remarks = f"Its outputs could not be packed: {error.strerror}."
+            self._log(f"\n[gpuyard: {remarks}]\n".encode() if remarks else b"")
 
     def _drain(self) -> None:
         while self._pump(0):
@@ -194,6 +232,8 @@ class Supervisor:
         return code if code >= 0 else 128 - code
 
     def _cause(self) -> Cause | None:
+        if self._status.cause == "time_limit" and self._asks_to_be_requeued():
+            return "requeue"  # from its handler of TERM
         if self._status.cause != "exit" or not self._wait_status:
             return self._status.cause
         if self._cgroup.ran_out_of_memory():
@@ -209,6 +249,7 @@ class Supervisor:
         self._cgroup.remove()
         with suppress(OSError):
             self._record.log.sync()
+            self._record.outputs.sync()
         while not self._save(ended) and self._record.folder.exists():
             time.sleep(1)
 

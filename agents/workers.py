@@ -6,8 +6,9 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -15,12 +16,13 @@ from pathlib import Path
 from agents import processes
 from agents.cgroups import Cgroup
 from agents.devices.base import Reading
-from agents.journal import JournalError, Record, Status, try_lock
-from agents.launch import LaunchError
+from agents.journal import JournalError, LaunchError, Record, Status, try_lock
+from agents.logs import Log
 from agents.orders import Rules, order_for
 from agents.progress import Tracker
 from agents.protocol import Assignment, Desired, Launch, LogChunk, Progress, WorkerReport
 from agents.reconcile import Action, Phase, reconcile
+from agents.snapshots import Snapshots
 
 logger = logging.getLogger(__name__)
 
@@ -35,19 +37,20 @@ SUPERVISOR = (
 
 
 class Workers:
-    def __init__(self, folder: Path, rules: Rules, boot_id: str) -> None:
+    def __init__(self, folder: Path, rules: Rules, boot_id: str, snapshots: Snapshots) -> None:
         folder.mkdir(mode=0o700, exist_ok=True)
         self._folder, self._rules, self._boot_id = folder, rules, boot_id
         self._records = {path.name: Record(path) for path in folder.iterdir()}
         self._children: dict[str, subprocess.Popen[bytes]] = {}
-        self._uploaded: dict[str, int] = {}
+        self._snapshots = snapshots
+        self._desired = Desired(acknowledged=0)
         self._trackers: dict[str, Tracker] = {}
 
     def __len__(self) -> int:
         return len(self._records)
 
     def converge(self, desired: Desired, reading: Reading) -> None:
-        self._uploaded = dict(desired.log_offsets)
+        self._desired = desired
         assignments = {worker.key: worker for worker in desired.workers}
         phases = {key: _phase(record) for key, record in self._records.items()}
         for key, action in reconcile(desired, phases).items():
@@ -64,21 +67,19 @@ class Workers:
             supervised, status = record.supervised(), _status(record)
             if not supervised and status.ended_at is None and record.started_in() is not None:
                 status = self._clear_up_orphan(record, status)
-            reports.append(WorkerReport(key=key, log_end=record.log.end(), **asdict(status)))
+            ends = record.log.end(), record.outputs.end() if status.ended_at else 0
+            reports.append(
+                WorkerReport(key=key, log_end=ends[0], outputs_end=ends[1], **asdict(status))
+            )
         return tuple(reports)
 
     def log_chunks(self) -> tuple[LogChunk, ...]:
-        """The next bytes of each log, in equal parts so that a chatty job delays no other."""
-        behind = {
-            key: offset
-            for key, offset in self._uploaded.items()
-            if key in self._records and self._records[key].log.end() > offset
-        }
-        chunks = []
-        for key, offset in behind.items():
-            start, data = self._records[key].log.read(offset, UPLOAD_BYTES // len(behind))
-            chunks.append(LogChunk(key=key, offset=start, data=data))
-        return tuple(chunks)
+        logs = {key: record.log for key, record in self._records.items()}
+        return _next_chunks(logs, self._desired.log_offsets)
+
+    def output_chunks(self, reports: Iterable[WorkerReport]) -> tuple[LogChunk, ...]:
+        packed = {r.key: self._records[r.key].outputs for r in reports if r.outputs_end}
+        return _next_chunks(packed, self._desired.output_offsets)
 
     def progress(self, keys: Iterable[str]) -> dict[str, Progress]:
         found = {}
@@ -111,8 +112,9 @@ class Workers:
         elif action is Action.PRESUME_LOST:
             record.mark_started(NO_RECORD)
         elif action is Action.FORGET:
-            if order := record.order():
-                shutil.rmtree(order.scratch, ignore_errors=True)
+            if (order := record.order()) and not record.keep_scratch.exists():
+                # It may hold many files, and heartbeats must not wait.
+                threading.Thread(target=shutil.rmtree, args=(order.scratch, True)).start()
             del self._records[key]
             self._trackers.pop(key, None)
             shutil.rmtree(record.folder)
@@ -121,7 +123,10 @@ class Workers:
         if record.key in self._children:  # it died a moment ago, which `reports` will record
             return
         try:
-            record.write_order(order_for(record.key, launch, self._rules, reading))
+            snapshot = self._snapshots.ready(launch.snapshot) if launch.snapshot else None
+            if launch.snapshot and snapshot is None:
+                return
+            record.write_order(order_for(record.key, launch, self._rules, reading, snapshot))
         except LaunchError as error:
             self._end_unstarted(record, Status(cause="launch_error", detail=str(error)))
             return
@@ -177,6 +182,13 @@ class Workers:
             status = replace(status, ended_at=time.time())
         record.write_status(status)
         return status
+
+
+def _next_chunks(logs: Mapping[str, Log], stored: Mapping[str, int]) -> tuple[LogChunk, ...]:
+    """In equal parts, so that a chatty job delays no other."""
+    behind = {key: at for key, at in stored.items() if key in logs and logs[key].end() > at}
+    reads = {key: logs[key].read(at, UPLOAD_BYTES // len(behind)) for key, at in behind.items()}
+    return tuple(LogChunk(key=key, offset=at, data=data) for key, (at, data) in reads.items())
 
 
 def _status(record: Record) -> Status:

@@ -6,6 +6,7 @@ from agents.devices.simulated import SimulatedBackend
 from agents.journal import current_boot_id
 from agents.orders import Rules
 from agents.protocol import Assignment, Desired, Launch
+from agents.snapshots import Snapshots
 from agents.workers import Workers
 from tests.support.waiting import wait_for
 
@@ -28,7 +29,8 @@ class Node:
         self.restart()
 
     def restart(self, boot_id=None):
-        self.workers = Workers(self.folder, self.rules, boot_id or current_boot_id())
+        snapshots = Snapshots(self.folder.parent / "snapshots", "", "", lambda: None)
+        self.workers = Workers(self.folder, self.rules, boot_id or current_boot_id(), snapshots)
 
     def want(self, *assignments, forget=()):
         desired = Desired(acknowledged=0, workers=assignments, forget=forget)
