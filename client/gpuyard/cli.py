@@ -12,8 +12,10 @@ from typing import Any, NoReturn
 import click
 
 from gpuyard import config, display, units
-from gpuyard.client import ENDED, Client, Job
+from gpuyard.client import Client
 from gpuyard.errors import ApiError, GpuyardError, UnreachableError
+from gpuyard.job import ENDED, Job
+from gpuyard.slurm import slurm
 from gpuyard.submit_options import submission, submission_options
 
 STATES = ("queued", "starting", "running", "stopping", *ENDED)
@@ -79,7 +81,7 @@ def run(as_json: bool, **options: Any) -> None:
     """Submit, show the output, and exit with the job's code. Ctrl-C cancels the job."""
     job = Client().submit(**submission(**options))
     try:
-        click.echo(f"Job {job.id}: {job.url}", err=True)
+        click.echo("\n".join([*job.warnings, f"Job {job.id}: {job.url}"]), err=True)
         _tell_while_queued(job)
         _write(job.logs(follow=True), to_stderr=as_json)
     except KeyboardInterrupt:
@@ -93,6 +95,7 @@ def run(as_json: bool, **options: Any) -> None:
 @click.option("--state", multiple=True, type=click.Choice(STATES), help="May be repeated.")
 @click.option("--owner")
 @click.option("--team")
+@click.option("--sweep", type=int, metavar="JOB", help="This sweep's tasks.")
 @click.option("-n", "--limit", type=click.IntRange(min=1), default=50, show_default=True)
 @json_option
 def jobs(
@@ -100,14 +103,16 @@ def jobs(
     state: tuple[str, ...],
     owner: str | None,
     team: str | None,
+    sweep: int | None,
     limit: int,
     as_json: bool,
 ) -> None:
     """List your jobs, newest first."""
     client = Client()
-    if not (everyone or owner or team):
+    if not (everyone or owner or team or sweep):
         owner = client.me()["username"]
-    found = list(islice(client.jobs(state=state, owner=owner, team=team), limit))
+    level = {"parent": str(sweep)} if sweep else {"top_level": "true"}
+    found = list(islice(client.jobs(state=state, owner=owner, team=team, **level), limit))
     _show(as_json, [job.data for job in found], lambda: display.jobs(found))
 
 
@@ -186,6 +191,49 @@ def rerun(job_id: int, as_json: bool) -> None:
 
 
 @main.command()
+@job_argument
+@json_option
+def retry(job_id: int, as_json: bool) -> None:
+    """Queue a sweep's failed tasks again."""
+    job = Client().job(job_id).retry_failed()
+    _show(as_json, job.data, lambda: click.echo(_summary(job)))
+
+
+@main.command()
+@job_argument
+@click.argument("folder", required=False, type=click.Path(file_okay=False))
+@json_option
+def download(job_id: int, folder: str | None, as_json: bool) -> None:
+    """Save a job's outputs in FOLDER, by default job-ID."""
+    job = Client().job(job_id)
+    paths = [str(path) for path in job.download(folder or f"job-{job_id}")]
+    if not paths:
+        raise click.ClickException(f"No file has come back. {_summary(job)}")
+    _show(as_json, paths, lambda: click.echo("\n".join(paths)))
+
+
+@main.command()
+@click.argument("name", required=False)
+@click.argument("values", metavar="[NAME=VALUE]...", nargs=-1)
+@json_option
+def template(name: str | None, values: tuple[str, ...], as_json: bool) -> None:
+    """Submit from the template with this name or id. Without one, list them."""
+    client = Client()
+    if name is None:
+        found = client.templates()
+        return _show(as_json, found, lambda: display.templates(found))
+    if not all("=" in value for value in values):
+        raise click.UsageError("Write each parameter as NAME=VALUE.")
+    parameters = dict(value.split("=", 1) for value in values)
+    return _announce(
+        client.submit_template(int(name) if name.isdecimal() else name, parameters), as_json
+    )
+
+
+main.add_command(slurm)
+
+
+@main.command()
 @json_option
 def nodes(as_json: bool) -> None:
     """List the nodes and their GPUs."""
@@ -216,7 +264,8 @@ def _summary(job: Job) -> str:
 
 
 def _announce(job: Job, as_json: bool) -> None:
-    click.echo(f"Submitted job {job.id}: {job.url}", err=True)
+    what = f"a sweep of {sum(job.data['tasks'].values()):,} tasks as job" if job.is_sweep else "job"
+    click.echo("\n".join([*job.warnings, f"Submitted {what} {job.id}: {job.url}"]), err=True)
     _show(as_json, job.data, lambda: click.echo(job.id))
 
 

@@ -4,18 +4,28 @@ from __future__ import annotations
 
 import csv
 import io
+import json
+import os
+import tempfile
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import httpx
 
-from gpuyard import config
+from gpuyard import config, snapshot
 from gpuyard.errors import ApiError, GpuyardError, UnreachableError
+from gpuyard.fields import Fields
+from gpuyard.job import Job
 
-ENDED = ("succeeded", "failed", "cancelled")
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+T = TypeVar("T")
+SLOW_S = 600  # for the portal to check a large upload
 RETRY_PAUSES_S = (0.3, 1.0, 3.0)
 TRY_LATER = (502, 503, 504)
 
@@ -45,22 +55,55 @@ class Client:
         self._http.close()
 
     def submit(
-        self, command: str | None = None, *, idempotency_key: str | None = None, **fields: Any
+        self,
+        command: str | None = None,
+        *,
+        idempotency_key: str | None = None,
+        **fields: Unpack[Fields],
     ) -> Job:
         """`fields` are those of a REST submission. A retry never makes a second job."""
-        return self._create("jobs/", idempotency_key, _body(command, fields))
+        return self._create("jobs/", idempotency_key, self._body(command, fields))
 
-    def dry_run(self, command: str | None = None, **fields: Any) -> dict[str, Any]:
+    def dry_run(self, command: str | None = None, **fields: Unpack[Fields]) -> dict[str, Any]:
         """Check a submission without storing it: `spec`, `warnings`, and as `Job.why`."""
-        return dict(
-            self._request("POST", "jobs/", {"dry_run": "true"}, json=_body(command, fields)).json()
-        )
+        body = self._body(command, fields)
+        return dict(self._request("POST", "jobs/", {"dry_run": "true"}, json=body).json())
+
+    def snapshot(self, folder: str | os.PathLike[str] = ".") -> str:
+        """Upload a folder of code, less what .gitignore names. Returns the id to submit with."""
+        limit_bytes = self._request("GET", "snapshots/").json()["max_bytes"]
+        with tempfile.TemporaryFile() as archive:
+            snapshot.pack(Path(folder), archive, limit_bytes)
+            archive.seek(0)
+            facts, headers = snapshot.commit_of(Path(folder)), {"Content-Type": "application/gzip"}
+            options = {"content": archive.read(), "headers": headers, "timeout": SLOW_S}
+            return str(self._request("POST", "snapshots/", facts, **options).json()["id"])
+
+    def templates(self) -> list[dict[str, Any]]:
+        return list(self._pages("templates/", {}))
+
+    def submit_template(
+        self,
+        template: int | str,
+        parameters: Mapping[str, str | float] | None = None,
+        *,
+        idempotency_key: str | None = None,
+        **changes: Unpack[Fields],
+    ) -> Job:
+        """By its id or its name. `changes` override its fields."""
+        if isinstance(template, str):
+            found = [each["id"] for each in self.templates() if each["name"] == template]
+            if len(found) != 1:
+                raise GpuyardError(f"{len(found)} templates are named {template!r}. Give an id.")
+            template = int(found[0])
+        body = {"parameters": dict(parameters or {}), "changes": self._body(None, changes)}
+        return self._create(f"templates/{template:d}/submit/", idempotency_key, body)
 
     def job(self, job_id: int) -> Job:
         return Job(self, self._request("GET", f"jobs/{job_id:d}/").json())
 
     def jobs(self, **filters: str | Sequence[str] | None) -> Iterator[Job]:
-        """Newest first. Filters: state, owner, team, name, search and node."""
+        """Newest first. Filters: state, owner, team, name, search, node and parent."""
         last = None
         for data in self._pages("jobs/", filters):
             if last is None or data["id"] < last:  # new jobs push old ones onto the next page
@@ -76,6 +119,35 @@ class Client:
     def usage(self, **filters: str | None) -> list[dict[str, str]]:
         """The rows of usage.csv. Filters: since, until, owner and team."""
         return list(csv.DictReader(io.StringIO(self._request("GET", "usage.csv", filters).text)))
+
+    def _body(self, command: str | None, fields: Mapping[str, Any]) -> dict[str, Any]:
+        body = dict(fields) if command is None else {"command": command, **fields}
+        if isinstance(body.get("snapshot"), os.PathLike):
+            body["snapshot"] = self.snapshot(body["snapshot"])
+        if isinstance(body.get("after"), list | tuple):
+            body["after"] = [a if isinstance(a, Mapping) else {"job": a} for a in body["after"]]
+        return dict(json.loads(json.dumps(body, default=_plain)))
+
+    def _download(self, path: str, target: Path) -> None:
+        """Whole or not at all."""
+        draft = target.with_name(f".{uuid.uuid4().hex}.part")
+
+        def fetch() -> None:
+            with self._http.stream("GET", path) as response, draft.open("wb") as file:
+                if not response.is_success:
+                    response.read()
+                    self._checked(response)
+                file.writelines(response.iter_bytes())
+
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            self._persistently(fetch)
+            draft.replace(target)
+        except OSError as error:
+            raise GpuyardError(f"Cannot write {target}: {error.strerror}.") from None
+        finally:
+            with suppress(OSError):
+                draft.unlink()
 
     def _create(self, path: str, key: str | None, body: object = None) -> Job:
         headers = {"Idempotency-Key": key or str(uuid.uuid4())}
@@ -96,17 +168,21 @@ class Client:
         options["params"] = {
             name: value for name, value in (query or {}).items() if value is not None
         }
-        for pause_s in RETRY_PAUSES_S:
-            with suppress(UnreachableError):
-                return self._request_once(method, path, options)
-            time.sleep(pause_s)
-        return self._request_once(method, path, options)
+        return self._persistently(
+            lambda: self._checked(self._http.request(method, path, **options))
+        )
 
-    def _request_once(self, method: str, path: str, options: dict[str, Any]) -> httpx.Response:
+    def _persistently(self, work: Callable[[], T]) -> T:
+        for pause_s in RETRY_PAUSES_S:
+            with suppress(UnreachableError, httpx.TransportError):
+                return work()
+            time.sleep(pause_s)
         try:
-            response = self._http.request(method, path, **options)
+            return work()
         except httpx.TransportError as error:
             raise UnreachableError(f"No answer from {self.url}: {error}") from None
+
+    def _checked(self, response: httpx.Response) -> httpx.Response:
         if response.status_code in TRY_LATER:
             raise UnreachableError(f"{self.url} answered {response.status_code}.")
         if response.is_success and "text/html" not in response.headers.get("content-type", ""):
@@ -120,106 +196,14 @@ class Client:
         raise ApiError(response.status_code, errors)
 
 
-def _body(command: str | None, fields: dict[str, Any]) -> dict[str, Any]:
-    return fields if command is None else {"command": command, **fields}
-
-
-class Job:
-    """A job as last fetched. `data` is the whole of REST's answer."""
-
-    def __init__(self, client: Client, data: dict[str, Any]) -> None:
-        self._client = client
-        self.data = data
-
-    def __repr__(self) -> str:
-        return f"<Job {self.id} {self.name!r} {self.state}>"
-
-    @property
-    def id(self) -> int:
-        return int(self.data["id"])
-
-    @property
-    def name(self) -> str:
-        return str(self.data["name"])
-
-    @property
-    def state(self) -> str:
-        return str(self.data["state"])
-
-    @property
-    def reason(self) -> str:
-        """Why it waits, or how it ended, in words."""
-        return str(self.data["reason"]["text"])
-
-    @property
-    def exit_code(self) -> int | None:
-        code: int | None = self.data["exit_code"]
-        return code
-
-    @property
-    def ended(self) -> bool:
-        return self.state in ENDED
-
-    @property
-    def url(self) -> str:
-        return f"{self._client.url}/jobs/{self.id}/"
-
-    def refresh(self) -> Job:
-        self.data = self._client.job(self.id).data
-        return self
-
-    def why(self) -> dict[str, Any]:
-        """Its `reason`, `estimated_start`, and `suggestions` that would start it sooner."""
-        return dict(self._client._request("GET", f"jobs/{self.id}/why/").json())
-
-    def speed(self) -> dict[str, Any]:
-        """Its progress, `time_left_s`, and `speeds` on each GPU type and server."""
-        return dict(self._client._request("GET", f"jobs/{self.id}/speed/").json())
-
-    def cancel(self) -> Job:
-        self.data = self._client._request("POST", f"jobs/{self.id}/cancel/").json()
-        return self
-
-    def rerun(self) -> Job:
-        """Submit the same again, as a new job."""
-        return self._client._create(f"jobs/{self.id}/rerun/", None)
-
-    def wait(self, timeout_s: float | None = None) -> Job:
-        """Until it has ended, through any restart of the portal. Raises TimeoutError."""
-        began = time.monotonic()
-        while not self.ended:
-            waited_s = time.monotonic() - began
-            if timeout_s is not None and waited_s >= timeout_s:
-                raise TimeoutError(f"Job {self.id} is still {self.state}. {self.reason}")
-            time.sleep(min(0.05 + waited_s / 20, 2))
-            with suppress(UnreachableError):
-                self.refresh()
-        return self
-
-    def logs(
-        self, *, follow: bool = False, attempt: int | None = None, worker: int = 0
-    ) -> Iterator[bytes]:
-        """The output, in pieces of bytes. `follow` goes on, through retries, until the job ends."""
-        if not follow:
-            yield self._read(attempt, worker, 0)[0]
-            return
-        number, offset = attempt or max(len(self.refresh().data["attempts"]), 1), 0
-        while True:
-            with suppress(UnreachableError):
-                # The state first: once an attempt shows as ended, its log is complete.
-                attempts = self.refresh().data["attempts"]
-                if number <= len(attempts):
-                    data, offset = self._read(number, worker, offset)
-                    yield from filter(None, [data])
-                    if attempts[number - 1]["outcome"]:
-                        if attempt:
-                            return
-                        number, offset = number + 1, 0
-                if self.ended and number > len(attempts):
-                    return
-            time.sleep(0.3)
-
-    def _read(self, attempt: int | None, worker: int, offset: int) -> tuple[bytes, int]:
-        query = {"attempt": attempt, "worker": worker, "offset": offset}
-        response = self._client._request("GET", f"jobs/{self.id}/log/", query)
-        return response.content, int(response.headers["X-Next-Offset"])
+def _plain(value: object) -> object:
+    """What JSON has no word for."""
+    if isinstance(value, Job):
+        return value.id
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, range | set | frozenset):
+        return list(value)
+    raise TypeError(f"A {type(value).__name__} cannot be part of a submission.")

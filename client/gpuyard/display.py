@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gpuyard.client import Job
+from gpuyard.job import Job
 from gpuyard.units import format_duration, format_wait
 
 COLOURS = {
@@ -46,6 +46,7 @@ def status(job: Job) -> None:
         ("Owner", f"{data['owner']} ({data['team']})"),
         ("State", job.state),
         ("Reason", job.reason),
+        ("Sweep", data.get("parent")),
         ("Estimated start", _local(data["estimated_start"])),
         ("Time left", _time_left(job)),
         ("Exit code", job.exit_code),
@@ -63,7 +64,7 @@ def status(job: Job) -> None:
 
 
 def _time_left(job: Job) -> str | None:
-    may_look = "command" in job.data["spec"]
+    may_look = "command" in job.data["spec"] and not job.is_sweep
     seconds = job.speed()["time_left_s"] if job.state == "running" and may_look else None
     return None if seconds is None else f"about {format_duration(seconds, parts=2)}"
 
@@ -74,7 +75,11 @@ def why(answer: dict[str, Any]) -> str:
 
 
 def dry_run(answer: dict[str, Any]) -> str:
-    lines, reason = [*answer["warnings"], "It would be accepted."], answer["reason"]
+    lines = [
+        f"Line {each['line'] or '-':<3} {each['status']:<8} {each['text']}"
+        for each in answer.get("directives", ())
+    ]
+    lines, reason = [*lines, *answer["warnings"], "It would be accepted."], answer["reason"]
     if reason["code"] == "starts_now":
         lines.append(reason["text"])
     elif reason["code"] != "submitted":
@@ -101,7 +106,7 @@ def _advice(answer: dict[str, Any]) -> Iterator[str]:
 
 
 def _from_now(text: str) -> str:
-    return format_wait((_time(text) - datetime.now(timezone.utc)).total_seconds())
+    return format_wait((moment(text) - datetime.now(timezone.utc)).total_seconds())
 
 
 def nodes(found: Sequence[dict[str, Any]]) -> None:
@@ -116,6 +121,19 @@ def nodes(found: Sequence[dict[str, Any]]) -> None:
             (node["name"], node["state"], node["rack"], label, free, " ".join(map(str, holders)))
         )
     table(("NAME", "STATE", "RACK", "GPUS", "FREE", "JOBS"), rows)
+
+
+def templates(found: Sequence[dict[str, Any]]) -> None:
+    rows = (
+        (
+            t["id"],
+            t["name"],
+            t["owner"],
+            " ".join(f"{p['name']}={p['default'] or ''}" for p in t["parameters"]),
+        )
+        for t in found
+    )
+    table(("ID", "NAME", "OWNER", "PARAMETERS"), rows)
 
 
 def usage_totals(rows: Iterable[dict[str, str]]) -> list[dict[str, Any]]:
@@ -140,17 +158,17 @@ def _gpus(job: Job) -> str:
     return "/".join(map(str, counts)) if isinstance(counts, list) else str(counts)
 
 
-def _time(text: str) -> datetime:
+def moment(text: str) -> datetime:
     return datetime.fromisoformat(text.replace("Z", "+00:00"))
 
 
 def _local(text: str | None) -> str | None:
-    return f"{_time(text).astimezone():%Y-%m-%d %H:%M:%S %Z}" if text else None
+    return f"{moment(text).astimezone():%Y-%m-%d %H:%M:%S %Z}" if text else None
 
 
 def _elapsed(job: Job) -> str:
     started, ended = job.data["started_at"], job.data["ended_at"]
     if not started:
         return ""
-    until = _time(ended) if ended else datetime.now(timezone.utc)
-    return format_duration((until - _time(started)).total_seconds(), parts=2)
+    until = moment(ended) if ended else datetime.now(timezone.utc)
+    return format_duration((until - moment(started)).total_seconds(), parts=2)

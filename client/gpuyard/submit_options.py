@@ -1,9 +1,12 @@
 """The flags of `gpuyard submit` and `gpuyard run`, and the submission that they make."""
 
 import codecs
+import csv
 import json
 import os
+import re
 import shlex
+import socket
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,6 +17,7 @@ from gpuyard import units
 
 SHELL_SUFFIXES = (".sh", ".bash", ".sbatch", ".slurm", ".job")
 MAX_SCRIPT_BYTES = 1 << 20
+SBATCH = re.compile(r"(?:^|[\r\n])[ \t]*#SBATCH\b")
 
 OPTIONS = (
     click.argument(
@@ -86,6 +90,55 @@ OPTIONS = (
     click.option(
         "--share-with-team", is_flag=True, help="Teammates may see the command and output."
     ),
+    click.option(
+        "-a",
+        "--array",
+        type=units.parse_array,
+        metavar="0-99[%N]",
+        help="A sweep of these indices.",
+    ),
+    click.option(
+        "--grid",
+        multiple=True,
+        metavar="NAME=A,B,C",
+        help="A sweep over each combination; may be repeated.",
+    ),
+    click.option("--max-parallel", type=int, metavar="N", help="Of a sweep's tasks."),
+    click.option(
+        "--after",
+        multiple=True,
+        metavar="JOB[:WHEN]",
+        help="WHEN: succeeded (default), failed, ended, started or task_succeeded.",
+    ),
+    click.option(
+        "--snapshot", is_flag=True, help="Run in a copy of the current folder as it is now."
+    ),
+    click.option(
+        "--output",
+        "outputs",
+        multiple=True,
+        metavar="PATH",
+        help="Bring it back when the job ends; may be a glob.",
+    ),
+    click.option(
+        "--notify",
+        multiple=True,
+        type=click.Choice(["started", "ended", "failed", "preempted"]),
+        help="Mail me then.",
+    ),
+    click.option(
+        "--only-node", "only_nodes", multiple=True, metavar="NAME", help="May be repeated."
+    ),
+    click.option(
+        "--exclude-node", "excluded_nodes", multiple=True, metavar="NAME", help="May be repeated."
+    ),
+    click.option("--exclusive", is_flag=True, help="No other job shares its nodes."),
+    click.option("--sbatch", type=shlex.split, metavar="FLAGS", help="Flags of sbatch, in quotes."),
+    click.option(
+        "--export-env",
+        is_flag=True,
+        help="A Slurm script inherits your environment, as under sbatch.",
+    ),
 )
 
 
@@ -96,16 +149,58 @@ def submission_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def submission(words: tuple[str, ...], **options: Any) -> dict[str, Any]:
-    gpu_memory_mib, workdir = options.pop("gpu_memory"), options.pop("workdir") or "."
-    options["gpu_types"] = [
-        name for names in options["gpu_types"] for name in names.split(",")
-    ] or None
-    options["env"] = dict(map(_variable, options["env"])) or None
+    fields, gpu_memory_mib = _what_to_run(words), options.pop("gpu_memory")
+    options["gpu_types"] = [name for names in options["gpu_types"] for name in names.split(",")]
+    options["env"] = dict(map(_variable, options["env"]))
     options["min_gpu_memory_gib"] = gpu_memory_mib and gpu_memory_mib / 1024
-    options["workdir"] = workdir if workdir.startswith(("/", "~")) else str(Path(workdir).resolve())
-    fields = _what_to_run(words) | {
-        k: v for k, v in options.items() if v is not None and v is not False
+    options["grid"] = dict(map(_axis, options["grid"]))
+    options["after"] = [_condition(text) for text in options["after"]]
+    if limit := options.pop("max_parallel"):
+        options["array"] = (options["array"] or {}) | {"max_parallel": limit}
+    is_slurm = options["sbatch"] is not None or SBATCH.search(fields.get("script", ""))
+    if is_slurm:  # its own lines come before the file's name and the current folder
+        fields["origin"] = origin(fields.pop("name", "sbatch"), options["export_env"])
+    elif options["export_env"]:
+        raise click.UsageError("--export-env goes with a Slurm script. Use --env NAME.")
+    workdir = options["workdir"] or (None if is_slurm or options["snapshot"] else ".")
+    if workdir and not workdir.startswith(("/", "~")):
+        workdir = str(Path(workdir).resolve())
+    options |= {"workdir": workdir, "export_env": None}
+    fields |= {
+        k: v
+        for k, v in options.items()
+        if v or (v == 0 and v is not False) or (k, v) == ("sbatch", [])
     }
+    return checked(fields) | ({"snapshot": Path()} if options["snapshot"] else {})
+
+
+def origin(file: str, with_env: bool) -> dict[str, Any]:
+    """The token stays here, and so does a variable that is not text."""
+    found: dict[str, Any] = {"dir": str(Path.cwd()), "host": socket.gethostname(), "file": file}
+    if with_env:
+        found["env"] = {
+            name: value
+            for name, value in os.environ.items()
+            if name != "GPUYARD_TOKEN" and not re.search("[\ud800-\udfff]", name + value)
+        }
+    return found
+
+
+def _axis(text: str) -> tuple[str, list[str]]:
+    name, _, values = text.partition("=")
+    if not values:
+        raise click.BadParameter("write NAME=A,B,C", param_hint="--grid")
+    return name, next(csv.reader([values.replace("\n", " ")], skipinitialspace=True))
+
+
+def _condition(text: str) -> dict[str, Any]:
+    job, _, when = text.partition(":")
+    if not job.isdecimal():
+        raise click.BadParameter("write JOB or JOB:WHEN, such as 41:ended", param_hint="--after")
+    return {"job": int(job), "when": when or "succeeded"}
+
+
+def checked(fields: dict[str, Any]) -> dict[str, Any]:
     try:
         json.dumps(fields, ensure_ascii=False).encode()
     except UnicodeError:
@@ -118,8 +213,10 @@ def _what_to_run(words: tuple[str, ...]) -> dict[str, Any]:
     path = Path(words[0])
     is_shell = path.suffix.lower() in SHELL_SUFFIXES and len(words[0].split()) == 1
     if os.path.isfile(path):  # noqa: PTH113  (Path.is_file raises on a name that is too long)
-        script = _read(path)
-        if path.suffix != ".py" and (script.startswith("#!") or is_shell):
+        script = read_script(path)
+        if SBATCH.search(script) or (
+            path.suffix != ".py" and (script.startswith("#!") or is_shell)
+        ):
             return {"script": script, "args": list(words[1:]), "name": path.name}
         if not os.access(path, os.X_OK):
             raise click.UsageError(
@@ -132,7 +229,7 @@ def _what_to_run(words: tuple[str, ...]) -> dict[str, Any]:
     return {"command": words[0] if len(words) == 1 else shlex.join(words)}
 
 
-def _read(path: Path) -> str:
+def read_script(path: Path) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_SCRIPT_BYTES + 4)

@@ -2,12 +2,14 @@
 
 import math
 import re
+from typing import Any
 
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _PART = re.compile(
     r"(\d{1,12}(?:\.\d+)?)\s*(d(?:ays?)?|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)\s*"
 )
 _CLOCK = re.compile(r"(?:(\d{1,6})-)?(\d{1,6}):(\d\d):(\d\d)")
+_N = "([0-9]{1,9})"
 _MEMORY = re.compile(r"(\d{1,12}(?:\.\d+)?)\s*([mgt])(?:i?b)?")
 
 
@@ -59,3 +61,22 @@ def parse_counts(text: str) -> int | list[int]:
     if not all(re.fullmatch(r"[0-9]{1,9}", part) for part in parts):
         raise ValueError("Write a whole number, or several such as 4, 8.")
     return int(parts[0]) if len(parts) == 1 else [int(part) for part in parts]
+
+
+def parse_array(text: str, most: int = 200_000) -> dict[str, Any]:
+    """As the field `array`, from the likes of 1-7:2,10%4."""
+    ranges, percent, limit = "".join(text.split()).partition("%")
+    if percent and not re.fullmatch(_N, limit):
+        raise ValueError("After % comes the most tasks that run at once.")
+    indices: list[int] = []
+    for part in ranges.removeprefix("[").removesuffix("]").split(","):
+        found = re.fullmatch(rf"{_N}(?:-{_N}(?::{_N})?)?", part)
+        if not found or not int(found[3] or 1):
+            raise ValueError("Write indices from 0, such as 0-9, 1,3,8 or 0-90:10.")
+        numbers = range(int(found[1]), int(found[2] or found[1]) + 1, int(found[3] or 1))
+        if not numbers:
+            raise ValueError(f"The range {part} runs backwards.")
+        if len(indices) + len(numbers) > most:
+            raise ValueError(f"A sweep has at most {most:,} tasks.")
+        indices += numbers
+    return {"indices": indices, "max_parallel": int(limit or 0) or None}

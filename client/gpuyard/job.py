@@ -1,0 +1,157 @@
+"""A job, as the Python client shows it."""
+
+from __future__ import annotations
+
+import os
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
+
+from gpuyard.errors import GpuyardError, UnreachableError
+
+if TYPE_CHECKING:
+    from gpuyard.client import Client
+
+ENDED = ("succeeded", "failed", "cancelled")
+
+
+class Job:
+    """A job as last fetched. `data` is the whole of REST's answer."""
+
+    def __init__(self, client: Client, data: dict[str, Any]) -> None:
+        self._client = client
+        self.data = data
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id} {self.name!r} {self.state}>"
+
+    @property
+    def id(self) -> int:
+        return int(self.data["id"])
+
+    @property
+    def name(self) -> str:
+        return str(self.data["name"])
+
+    @property
+    def state(self) -> str:
+        return str(self.data["state"])
+
+    @property
+    def reason(self) -> str:
+        """Why it waits, or how it ended, in words."""
+        return str(self.data["reason"]["text"])
+
+    @property
+    def exit_code(self) -> int | None:
+        code: int | None = self.data["exit_code"]
+        return code
+
+    @property
+    def ended(self) -> bool:
+        return self.state in ENDED
+
+    @property
+    def url(self) -> str:
+        return f"{self._client.url}/jobs/{self.id}/"
+
+    @property
+    def warnings(self) -> list[str]:
+        """From its submission, such as directives that were ignored."""
+        return list(self.data.get("warnings", ()))
+
+    @property
+    def is_sweep(self) -> bool:
+        return self.data.get("tasks") is not None
+
+    def tasks(self, state: str | Sequence[str] | None = None) -> list[Job]:
+        """A sweep's, by index."""
+        return list(self._client.jobs(parent=str(self.id), state=state, page_size="1000"))[::-1]
+
+    def retry_failed(self) -> Job:
+        """Queue a sweep's failed tasks again."""
+        headers = {"Idempotency-Key": str(uuid.uuid4())}
+        path = f"jobs/{self.id}/retry-failed/"
+        self.data = self._client._request("POST", path, headers=headers).json()
+        return self
+
+    def outputs(self) -> list[dict[str, Any]]:
+        """The `path` and `size_bytes` of each file that came back."""
+        return list(self._client._request("GET", f"jobs/{self.id}/outputs/").json())
+
+    def download(self, folder: str | os.PathLike[str]) -> list[Path]:
+        """Save its outputs. A sweep's go into a folder for each task."""
+        if self.is_sweep:
+            tasks = self.tasks(ENDED)
+            return [p for t in tasks for p in t.download(Path(folder, str(t.data["task_index"])))]
+        saved = []
+        for name in (output["path"] for output in self.outputs()):
+            if Path(name).is_absolute() or ".." in Path(name).parts:
+                raise GpuyardError(f"The output {name!r} would land outside {folder}.")
+            saved.append(Path(folder, name))
+            self._client._download(f"jobs/{self.id}/outputs/{quote(name)}", saved[-1])
+        return saved
+
+    def refresh(self) -> Job:
+        self.data = self._client.job(self.id).data
+        return self
+
+    def why(self) -> dict[str, Any]:
+        """Its `reason`, `estimated_start`, and `suggestions` that would start it sooner."""
+        return dict(self._client._request("GET", f"jobs/{self.id}/why/").json())
+
+    def speed(self) -> dict[str, Any]:
+        """Its progress, `time_left_s`, and `speeds` on each GPU type and server."""
+        return dict(self._client._request("GET", f"jobs/{self.id}/speed/").json())
+
+    def cancel(self) -> Job:
+        self.data = self._client._request("POST", f"jobs/{self.id}/cancel/").json()
+        return self
+
+    def rerun(self) -> Job:
+        """Submit the same again, as a new job."""
+        return self._client._create(f"jobs/{self.id}/rerun/", None)
+
+    def wait(self, timeout_s: float | None = None) -> Job:
+        """Until it has ended, through any restart of the portal. Raises TimeoutError."""
+        began = time.monotonic()
+        while not self.ended:
+            waited_s = time.monotonic() - began
+            if timeout_s is not None and waited_s >= timeout_s:
+                raise TimeoutError(f"Job {self.id} is still {self.state}. {self.reason}")
+            time.sleep(min(0.05 + waited_s / 20, 2))
+            with suppress(UnreachableError):
+                self.refresh()
+        return self
+
+    def logs(
+        self, *, follow: bool = False, attempt: int | None = None, worker: int = 0
+    ) -> Iterator[bytes]:
+        """The output, in pieces of bytes. `follow` goes on, through retries, until the job ends."""
+        if not follow:
+            yield self._read(attempt, worker, 0)[0]
+            return
+        number, offset = attempt or max(len(self.refresh().data["attempts"]), 1), 0
+        while True:
+            with suppress(UnreachableError):
+                # The state first: once an attempt shows as ended, its log is complete.
+                attempts = self.refresh().data["attempts"]
+                if number <= len(attempts):
+                    data, offset = self._read(number, worker, offset)
+                    yield from filter(None, [data])
+                    if attempts[number - 1]["outcome"]:
+                        if attempt:
+                            return
+                        number, offset = number + 1, 0
+                if self.ended and number > len(attempts):
+                    return
+            time.sleep(0.3)
+
+    def _read(self, attempt: int | None, worker: int, offset: int) -> tuple[bytes, int]:
+        query = {"attempt": attempt, "worker": worker, "offset": offset}
+        response = self._client._request("GET", f"jobs/{self.id}/log/", query)
+        return response.content, int(response.headers["X-Next-Offset"])
