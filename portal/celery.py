@@ -13,10 +13,13 @@ TICK = "gpuyard.tick"
 PUBLISH = "gpuyard.publish"
 ROLL_UP = "gpuyard.roll_up"
 FORECAST = "gpuyard.forecast"
-EVERY_S = {TICK: 2, PUBLISH: 1, ROLL_UP: 60, FORECAST: 2}
+NOTIFY = "gpuyard.notify"
+EVERY_S = {TICK: 2, PUBLISH: 1, ROLL_UP: 60, FORECAST: 2, NOTIFY: 2}
 QUEUES = ("scheduler", "telemetry", "forecast")
 
-app = Celery("gpuyard", include=["portal.control.tasks", "portal.forecast.tasks"])
+app = Celery(
+    "gpuyard", include=["portal.control.tasks", "portal.forecast.tasks", "portal.notices.tasks"]
+)
 app.conf.update(
     broker_url=settings.REDIS_URL or "memory://localhost/",
     # The in-process broker is polled, by default only once a second.

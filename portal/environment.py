@@ -6,7 +6,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import dj_database_url
 from django.core.exceptions import ImproperlyConfigured
@@ -27,6 +27,22 @@ def url(name: str, *schemes: str) -> str:
             f"{name} must begin with {' or '.join(f'{s}://' for s in schemes)}"
         )
     return text
+
+
+def words(name: str) -> list[str]:
+    return os.getenv(name, "").lower().replace(",", " ").split()
+
+
+def smtp() -> tuple[str, int, str, str, bool, bool]:
+    """Host, port, user, password, and whether it uses STARTTLS or TLS."""
+    ports = {"smtp": 25, "smtp+tls": 587, "smtps": 465}
+    parts = urlsplit(url("GPUYARD_EMAIL_URL", *ports))
+    try:
+        port = parts.port or ports.get(parts.scheme, 25)
+    except ValueError:
+        raise ImproperlyConfigured("GPUYARD_EMAIL_URL has no valid port") from None
+    login = unquote(parts.username or ""), unquote(parts.password or "")
+    return parts.hostname or "", port, *login, parts.scheme == "smtp+tls", parts.scheme == "smtps"
 
 
 def data_dir() -> Path:

@@ -7,6 +7,11 @@ from typing import Any
 from django.conf import settings
 from django.http import HttpRequest, HttpResponse, JsonResponse
 
+from portal.accounts import identity
+from portal.sockets import in_thread
+
+SNAPSHOTS = "/api/v1/snapshots/"
+
 Event = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Event]]
 Send = Callable[[Event], Awaitable[None]]
@@ -31,25 +36,27 @@ class BodyLimit:
         self._application = application
 
     async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
-        declared = int(dict(scope["headers"]).get(b"content-length", 0))
-        if declared > settings.MAX_BODY_BYTES:
-            return await _too_large(send)
+        headers, limit = dict(scope["headers"]), settings.MAX_BODY_BYTES
+        if scope["path"] == SNAPSHOTS and await in_thread(identity.user_of, headers):
+            limit = settings.MAX_SNAPSHOT_BYTES
+        if int(headers.get(b"content-length", 0)) > limit:
+            return await _too_large(send, limit)
         received = 0
 
         async def counted() -> Event:
             nonlocal received
             event = await receive()
             received += len(event.get("body", b""))
-            if received <= settings.MAX_BODY_BYTES:
+            if received <= limit:
                 return event
-            await _too_large(send)
+            await _too_large(send, limit)
             return {"type": "http.disconnect"}
 
         return await self._application(scope, counted, send)
 
 
-async def _too_large(send: Send) -> None:
-    detail = f"The request is larger than the limit of {settings.MAX_BODY_BYTES >> 20} MiB."
+async def _too_large(send: Send, limit: int) -> None:
+    detail = f"The request is larger than the limit of {limit >> 20} MiB."
     headers = [(b"content-type", b"application/json")]
     await send({"type": "http.response.start", "status": 413, "headers": headers})
     await send({"type": "http.response.body", "body": json.dumps({"detail": detail}).encode()})

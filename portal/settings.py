@@ -1,5 +1,6 @@
 """Settings. All that an admin changes comes from the environment: see docs/admins.md."""
 
+import os
 import warnings
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,15 @@ MIN_RUN_S = environment.number("GPUYARD_MIN_RUN_S", 300, 0, 86400)
 RESTART_COST_S = environment.number("GPUYARD_RESTART_COST_S", 30, 0, 86400)
 SHORT_JOB_S = environment.number("GPUYARD_SHORT_JOB_S", 900, 0, 86400)
 MAX_WARNING_S = environment.number("GPUYARD_MAX_WARNING_S", 300, 0, 86400)
+MAX_SWEEP_TASKS = int(environment.number("GPUYARD_MAX_SWEEP_TASKS", 20_000, 1, 200_000))
+MAX_SNAPSHOT_BYTES = int(environment.number("GPUYARD_MAX_SNAPSHOT_MIB", 256, 1, 4096)) << 20
+MAX_OUTPUTS_BYTES = int(environment.number("GPUYARD_MAX_OUTPUTS_MIB", 1024, 1, 65536)) << 20
+WEBHOOK_HOSTS = environment.words("GPUYARD_WEBHOOK_HOSTS")
+DEFAULT_FROM_EMAIL = os.getenv("GPUYARD_EMAIL_FROM") or "gpuyard@localhost"
+EMAIL_HOST, EMAIL_PORT, EMAIL_HOST_USER, EMAIL_HOST_PASSWORD, EMAIL_USE_TLS, EMAIL_USE_SSL = (
+    environment.smtp()
+)
+EMAIL_TIMEOUT = 15
 MAX_BODY_BYTES = DATA_UPLOAD_MAX_MEMORY_SIZE = 4 << 20
 
 SECRET_KEY = environment.secret_key(DATA_DIR)
@@ -40,9 +50,11 @@ INSTALLED_APPS = [
     "portal.web",
     "portal.forecast",
     "portal.control",
+    "portal.notices",
     "portal.speeds",
     "portal.telemetry",
     "portal.jobs",
+    "portal.slurm",
     "portal.inventory",
     "portal.accounts",
     "django.contrib.auth",
@@ -151,6 +163,7 @@ SPECTACULAR_SETTINGS = {
     "SERVE_PERMISSIONS": ["rest_framework.permissions.IsAuthenticated"],
     "SERVE_INCLUDE_SCHEMA": False,
     "SCHEMA_PATH_PREFIX": "/api/v1",
+    "ENUM_NAME_OVERRIDES": {"EventEnum": "portal.notices.models.Event"},
     "SWAGGER_UI_DIST": "SIDECAR",
     "SWAGGER_UI_FAVICON_HREF": "SIDECAR",
 }

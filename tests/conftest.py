@@ -16,6 +16,8 @@ NEEDS = {
     "compiler": (lambda: shutil.which("cc"), "a C compiler"),
     "compose": (lambda: shutil.which("docker-compose"), "docker-compose on the PATH"),
     "data": (DATA.is_dir, "the public data sets"),
+    "git": (lambda: shutil.which("git"), "git"),
+    "lightning": (lambda: find_spec("lightning"), "Lightning (.venv/bin/pip install lightning)"),
     "registry": (lambda: True, "a package index"),
     "root": (lambda: os.geteuid() == 0 and Path("/sys/fs/cgroup").is_dir(), "root, and cgroups"),
     "services": (lambda: shutil.which("redis-server"), "PostgreSQL and Redis"),

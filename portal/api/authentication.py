@@ -32,6 +32,13 @@ class JoinAuthentication(BearerAuthentication):
         return None, inventory.invitation_for(secret)
 
 
+class NodeAuthentication(BearerAuthentication):
+    """A node's agent. The node is in `request.auth`."""
+
+    def identify(self, secret: str) -> tuple[Any, Any]:
+        return None, inventory.node_for(secret)
+
+
 class BearerScheme(OpenApiAuthenticationExtension):  # type: ignore[no-untyped-call]
     target_class = BearerAuthentication
     name = "token"

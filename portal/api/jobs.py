@@ -1,3 +1,5 @@
+from collections import Counter
+from functools import cached_property
 from typing import Any
 
 from django.db.models import QuerySet
@@ -11,13 +13,15 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from portal.api.conventions import caller
+from portal.api.files import OutputSerializer, SnapshotSerializer, download
 from portal.api.forecast import AdviceSerializer, ReasonSerializer
 from portal.api.speeds import SpeedSerializer
 from portal.forecast import advice, estimates
-from portal.jobs import access, queries, services, submission
-from portal.jobs.models import Attempt, Job, Worker
+from portal.jobs import access, queries, services, submission, sweeps
+from portal.jobs.fields import SubmissionSerializer
+from portal.jobs.models import Attempt, Job, State, Worker
 from portal.speeds import summary
-from portal.telemetry import logs
+from portal.telemetry import logs, outputs
 from portal.validation import StrictSerializer, parameters
 
 IDEMPOTENCY_KEY = OpenApiParameter(
@@ -43,6 +47,13 @@ class AttemptSerializer(serializers.ModelSerializer[Attempt]):
         fields = ("number", "outcome", "exit_code", "started_at", "ended_at", "placement")
 
 
+class DirectiveSerializer(serializers.Serializer[Any]):
+    line = serializers.IntegerField(allow_null=True, help_text="Null for a flag in `sbatch`.")
+    text = serializers.CharField()
+    status = serializers.CharField(help_text="applied, ignored or refused.")
+    note = serializers.CharField()
+
+
 class JobSerializer(serializers.ModelSerializer[Job]):
     name = serializers.CharField()
     owner = serializers.CharField(source="owner.username")
@@ -53,13 +64,38 @@ class JobSerializer(serializers.ModelSerializer[Job]):
         help_text="Null unless it is queued and an estimate is possible."
     )
     attempts = AttemptSerializer(many=True)
+    tasks = serializers.SerializerMethodField(help_text="A sweep's, counted by state; else null.")
+    snapshot = serializers.SerializerMethodField()
+    warnings = serializers.SerializerMethodField()
+    directives = serializers.SerializerMethodField()
 
     class Meta:
         model = Job
         fields = (
             *("id", "name", "owner", "team", "state", "reason", "exit_code", "spec"),
             *("submitted_at", "started_at", "ended_at", "estimated_start", "attempts"),
+            *("parent", "task_index", "tasks", "snapshot", "warnings", "directives"),
         )
+
+    @cached_property
+    def _tallies(self) -> dict[int, Counter[str]]:
+        jobs: Any = self.root.instance
+        return sweeps.counts([jobs] if isinstance(jobs, Job) else jobs)
+
+    def get_tasks(self, job: Job) -> dict[str, int] | None:
+        return {s: self._tallies[job.pk][s] for s in State.values} if job.is_sweep else None
+
+    @extend_schema_field(SnapshotSerializer(allow_null=True))
+    def get_snapshot(self, job: Job) -> Any:
+        snapshot = (job.parent or job).snapshot
+        return SnapshotSerializer(snapshot).data if snapshot and self._inside(job) else None
+
+    def get_warnings(self, job: Job) -> list[str]:
+        return job.payload.warnings if self._inside(job) else []
+
+    @extend_schema_field(DirectiveSerializer(many=True))
+    def get_directives(self, job: Job) -> Any:
+        return job.payload.directives if self._inside(job) else []
 
     @extend_schema_field(ReasonSerializer)
     def get_reason(self, job: Job) -> dict[str, str]:
@@ -71,7 +107,7 @@ class JobSerializer(serializers.ModelSerializer[Job]):
         at = estimates.stored(job).at
         return serializers.DateTimeField().to_representation(at) if at else None
 
-    @extend_schema_field(submission.SubmissionSerializer)
+    @extend_schema_field(SubmissionSerializer)
     def get_spec(self, job: Job) -> dict[str, Any]:
         return job.spec(private=self._inside(job))
 
@@ -85,8 +121,9 @@ class WhySerializer(AdviceSerializer):
 
 
 class DryRunSerializer(AdviceSerializer):
-    spec = submission.SubmissionSerializer()
+    spec = SubmissionSerializer()
     warnings = serializers.ListField(child=serializers.CharField())
+    directives = DirectiveSerializer(many=True)
 
 
 class SharingSerializer(StrictSerializer):
@@ -97,10 +134,13 @@ class SubmitParameters(StrictSerializer):
     dry_run = serializers.BooleanField(default=False, help_text="Check it, and store nothing.")
 
 
-class LogParameters(StrictSerializer):
+class AttemptParameters(StrictSerializer):
     attempt = serializers.IntegerField(
         min_value=1, default=None, help_text="From 1. Default: the latest."
     )
+
+
+class LogParameters(AttemptParameters):
     worker = serializers.IntegerField(min_value=0, default=0, help_text="The node's rank, from 0.")
     offset = serializers.IntegerField(min_value=0, max_value=2**62, default=0)
 
@@ -114,7 +154,7 @@ class JobViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, viewsets.Gene
         return queries.with_placements().select_related("estimate")
 
     @extend_schema(
-        request=submission.SubmissionSerializer,
+        request=SubmissionSerializer,
         parameters=[SubmitParameters, IDEMPOTENCY_KEY],
         responses={201: JobSerializer, 200: DryRunSerializer},
     )
@@ -123,8 +163,9 @@ class JobViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, viewsets.Gene
         if parameters(SubmitParameters, request)["dry_run"]:
             checked = submission.check(caller(request), request.data)
             spec = checked.job.spec(private=True)
-            told = AdviceSerializer(advice.for_submission(checked.job)).data
-            return Response({"spec": spec, "warnings": checked.warnings, **told})
+            told = dict(AdviceSerializer(advice.for_submission(checked.job)).data)
+            told |= {"warnings": checked.warnings, "directives": checked.job.payload.directives}
+            return Response({"spec": spec, **told})
         job = services.submit(
             caller(request), request.data, request.headers.get("Idempotency-Key", "")
         )
@@ -170,6 +211,35 @@ class JobViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, viewsets.Gene
         """Submit the same again, as a new job."""
         job = services.run_again(self._own_job(request), request.headers.get("Idempotency-Key", ""))
         return Response(self.get_serializer(job).data, status=201)
+
+    @extend_schema(request=None, parameters=[IDEMPOTENCY_KEY])
+    @action(detail=True, methods=["post"], url_path="retry-failed")
+    def retry_failed(self, request: Request, pk: str) -> Response:
+        """Queue a sweep's failed tasks again, under their ids."""
+        key = request.headers.get("Idempotency-Key", "")
+        services.retry_failed(self._own_job(request), caller(request), key)
+        return self.retrieve(request)
+
+    @extend_schema(parameters=[AttemptParameters], responses=OutputSerializer(many=True))
+    @action(detail=True, pagination_class=None, filter_backends=[])
+    def outputs(self, request: Request, pk: str) -> Response:
+        """The declared files that came back. They are all here once the job has ended."""
+        found = outputs.of(self._open_job(request), **parameters(AttemptParameters, request))
+        return Response(OutputSerializer(found, many=True).data)  # type: ignore[arg-type]
+
+    @extend_schema(
+        operation_id="jobs_output_download",
+        parameters=[AttemptParameters],
+        responses={(200, "application/octet-stream"): OpenApiTypes.BINARY},
+    )
+    def output(self, request: Request, pk: str, path: str) -> StreamingHttpResponse:
+        """One of those files."""
+        for found in outputs.of(self._open_job(request), **parameters(AttemptParameters, request)):
+            if found.path == path:
+                return download(
+                    found.archive, path.rpartition("/")[2], found.offset, found.size_bytes
+                )
+        raise NotFound("The job has no such output.")
 
     @extend_schema(
         parameters=[LogParameters],

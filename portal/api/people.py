@@ -51,13 +51,7 @@ class TeamSerializer(HoldingSerializer):
 
     def validate_guaranteed_by_type(self, gpus: dict[str, int]) -> dict[str, int]:
         before = self.instance.guaranteed_by_type if isinstance(self.instance, Team) else {}
-        known = sorted({*inventory.gpu_types(), *before})
-        for name in gpus:
-            if name.lower() not in known:
-                have = ", ".join(known) or "no GPUs"
-                raise serializers.ValidationError(
-                    f"There is no GPU type {name[:80]!r}. This cluster has {have}."
-                )
+        inventory.known_types(gpus, also=before)
         return gpus
 
     def create(self, validated_data: dict[str, Any]) -> Team:

@@ -3,7 +3,7 @@ from drf_spectacular.renderers import OpenApiJsonRenderer
 from drf_spectacular.views import SpectacularAPIView, SpectacularSwaggerView
 from rest_framework.routers import SimpleRouter
 
-from portal.api import cluster, jobs, nodes, people, scheduler
+from portal.api import cluster, files, jobs, nodes, notices, people, scheduler, slurm, templates
 
 router = SimpleRouter()
 router.register("jobs", jobs.JobViewSet, basename="job")
@@ -11,11 +11,24 @@ router.register("nodes", nodes.NodeViewSet, basename="node")
 router.register("teams", people.TeamViewSet)
 router.register("users", people.UserViewSet)
 router.register("tokens", people.TokenViewSet)
+router.register("templates", templates.TemplateViewSet)
+router.register("notifications", notices.NoticeViewSet)
+router.register("webhooks", notices.WebhookViewSet)
+router.register("slurm-names", slurm.SlurmNameViewSet)
 
 app_name = "api"
 urlpatterns = [
     *router.urls,
     path("me/", people.MeView.as_view()),
+    path("me/notifications/", notices.PreferencesView.as_view()),
+    path(
+        "jobs/<int:pk>/outputs/<path:path>",
+        jobs.JobViewSet.as_view({"get": "output"}),
+        name="job-output",
+    ),
+    path("snapshots/", files.SnapshotsView.as_view(), name="snapshots"),
+    path("snapshots/<slug:key>/", files.SnapshotView.as_view(), name="snapshot"),
+    path("agent/snapshots/<slug:digest>/", files.AgentSnapshotView.as_view()),
     path("cluster/", cluster.ClusterView.as_view()),
     path("scheduler/", scheduler.SchedulerView.as_view()),
     path("usage.csv", cluster.UsageView.as_view(), name="usage"),

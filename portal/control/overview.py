@@ -191,8 +191,8 @@ def build() -> Overview:
         at=now,
         nodes=views,
         types=_types(views, found),
-        queued_jobs=Job.objects.filter(state=State.QUEUED).count(),
-        running_jobs=Job.objects.filter(state__in=PLACED).count(),
+        queued_jobs=Job.objects.filter(state=State.QUEUED, is_sweep=False).count(),
+        running_jobs=Job.objects.filter(state__in=PLACED, is_sweep=False).count(),
         scheduler_stalled=not Pulse.objects.filter(ticked_at__gt=now - STALLED_AFTER).exists(),
         last_event=last_event,
     )
@@ -201,13 +201,13 @@ def build() -> Overview:
 def holders_by_gpu() -> dict[int, Holder]:
     columns = (
         f"worker__attempt__job__{name}"
-        for name in ("id", "given_name", "owner__username", "team__name")
+        for name in ("id", "given_name", "task_index", "owner__username", "team__name")
     )
     return {
-        gpu: Holder(job, Job.display_name(job, name), owner, team)
-        for gpu, job, name, owner, team in GpuClaim.objects.filter(ended_at=None).values_list(
-            "gpu", *columns
-        )
+        gpu: Holder(job, Job.display_name(job, name, index), owner, team)
+        for gpu, job, name, index, owner, team in GpuClaim.objects.filter(
+            ended_at=None
+        ).values_list("gpu", *columns)
     }
 
 

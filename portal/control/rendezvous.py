@@ -2,20 +2,22 @@
 
 from agents.protocol import RENDEZVOUS_PORTS
 from portal.inventory.models import Node
-from portal.jobs.models import Attempt
+from portal.jobs.models import Attempt, Worker
 
 
-def lease(hosts: list[Node], seed: int) -> tuple[str, int]:
-    """The first node's address, and a port there that no other attempt or program has."""
-    first = hosts[0]
+def address_of(node: Node, hosts: list[Node]) -> str:
     # An agent on the portal's own machine may know only its loopback address.
-    unreachable = _is_loopback(first) and not all(map(_is_loopback, hosts))
-    address = first.hostname if unreachable else first.address
-    leased = Attempt.objects.filter(
-        ended_at=None, master_address__in=[first.address, first.hostname]
-    )
-    taken = {*first.busy_ports, *leased.values_list("master_port", flat=True)}
-    low, high = first.ephemeral_ports
+    unreachable = _is_loopback(node) and not all(map(_is_loopback, hosts))
+    return node.hostname if unreachable else node.address
+
+
+def lease(node: Node, seed: int) -> int:
+    """A port there that no other attempt or program has. It is taken once it is stored."""
+    leased = Attempt.objects.filter(ended_at=None, master_address__in=[node.address, node.hostname])
+    listening = Worker.objects.filter(released_at=None, node__address=node.address)
+    taken = {*node.busy_ports, *leased.values_list("master_port", flat=True)}
+    taken.update(listening.exclude(step_port=None).values_list("step_port", flat=True))
+    low, high = node.ephemeral_ports
     # Starting from the seed keeps successive jobs off a port that is still closing.
     turn = seed % len(RENDEZVOUS_PORTS)
     for avoid in (range(low, high + 1), range(0)):  # some sites make every port ephemeral
@@ -23,8 +25,8 @@ def lease(hosts: list[Node], seed: int) -> tuple[str, int]:
             if port := next(
                 (port for port in part if port not in taken and port not in avoid), None
             ):
-                return address, port
-    raise LookupError(f"no free rendezvous port on {first}")
+                return port
+    raise LookupError(f"no free rendezvous port on {node}")
 
 
 def _is_loopback(node: Node) -> bool:

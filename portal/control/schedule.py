@@ -32,6 +32,7 @@ PARKED = Reason(
     "The scheduler failed on this job and tries it again in 5 minutes. The server's log says why.",
 )
 BATCH = 500
+STEP_PORT_SEED = 5000  # away from the next jobs' rendezvous ports
 
 
 def schedule(now: datetime) -> set[int]:
@@ -126,7 +127,7 @@ def _apply(plan: Plan, state: Snapshot, nodes: list[Node], now: datetime) -> set
 
 def _preempt(stop: Stop, now: datetime) -> list[int]:
     """Returns the nodes that must signal it."""
-    job = Job.objects.select_for_update(no_key=True).only("state").get(pk=stop.job)
+    job = Job.objects.select_for_update(no_key=True).defer("stored_payload").get(pk=stop.job)
     if job.state not in (State.STARTING, State.RUNNING):
         return []  # cancelled meanwhile
     move(job, State.STOPPING, Reason("preempted", stop.text), now)
@@ -136,7 +137,7 @@ def _preempt(stop: Stop, now: datetime) -> list[int]:
 
 
 def _start(start: Placement, hosts: list[Node], cluster: Cluster, now: datetime) -> None:
-    job = Job.objects.only("workload").get(pk=start.job)
+    job = Job.objects.defer("stored_payload").get(pk=start.job)
     job.state = State.QUEUED
     where = ", ".join(host.name for host in hosts)
     reason = Reason(
@@ -144,18 +145,23 @@ def _start(start: Placement, hosts: list[Node], cluster: Cluster, now: datetime)
     )
     if not move(job, State.STARTING, reason, now, not_before=None):
         return  # cancelled meanwhile
-    address, port = rendezvous.lease(hosts, seed=start.job)
     attempt = Attempt.objects.create(
         job=job,
         number=job.attempts.count() + 1,
-        master_address=address,
-        master_port=port,
+        master_address=rendezvous.address_of(hosts[0], hosts),
+        master_port=rendezvous.lease(hosts[0], seed=start.job),
         placed_at=now,
     )
     recording.placed(attempt, job.workload, start.slots, hosts, cluster)
     for rank, (slot, host) in enumerate(zip(start.slots, hosts, strict=True)):
+        serves_srun = rank and job.resources.is_slurm_script
         worker = Worker.objects.create(
-            attempt=attempt, node=host, rank=rank, cpus=slot.cpus, memory_mib=slot.memory_mib
+            attempt=attempt,
+            node=host,
+            rank=rank,
+            cpus=slot.cpus,
+            memory_mib=slot.memory_mib,
+            step_port=rendezvous.lease(host, start.job + STEP_PORT_SEED) if serves_srun else None,
         )
         GpuClaim.objects.bulk_create(
             GpuClaim(worker=worker, gpu=gpu, started_at=now)

@@ -8,6 +8,7 @@ from django.conf import settings
 from django.db import transaction
 from django.db.models import Q
 
+from agents import protocol
 from portal.control.verdict import Verdict, cancelled, judge
 from portal.inventory.models import SILENT_AFTER, Gpu, NodeState
 from portal.jobs.models import Attempt, GpuClaim, Job, JobEvent, Outcome, State, Worker
@@ -20,6 +21,8 @@ logger = logging.getLogger(__name__)
 
 GANG_START_WITHIN = timedelta(minutes=2)
 LONGEST_RETRY_PAUSE_S = 60
+REQUEUE_PAUSE = timedelta(seconds=2)  # a script that requeues itself at once must not spin
+OUTPUTS_WITHIN_S = 1800
 RETRIED = (Outcome.FAILED, Outcome.LAUNCH_FAILED, Outcome.LOST)
 NODE_SILENT = "node_silent"
 
@@ -74,13 +77,14 @@ class _Settlement:
         if verdict and not self._holding():
             self._close(verdict)
             return left
-        must_stop = (
-            verdict and verdict.outcome != Outcome.SUCCEEDED and not self.attempt.stop_requested_at
+        is_done = (
+            verdict and verdict.outcome == Outcome.SUCCEEDED and all(w.cause for w in self.workers)
         )
+        must_stop = verdict and not is_done and not self.attempt.stop_requested_at
         if verdict and must_stop:
             self._stop(verdict)
         self._note_silence(verdict)
-        is_hurried = self.attempt.preempted_because and self.job.cancel_requested_at
+        is_hurried = self.attempt.preempted_because and not self.attempt.warning_s(self.job)
         return left if must_stop or is_hurried else set()
 
     def _holding(self) -> list[Worker]:
@@ -128,6 +132,7 @@ class _Settlement:
         allowed_s = (
             self.attempt.warning_s(self.job) + settings.STOP_GRACE_S + settings.KILL_DEADLINE_S
         )
+        allowed_s += OUTPUTS_WITHIN_S if protocol.FILES in self.job.resources.features else 0
         return (self.now - since).total_seconds() > allowed_s
 
     def _release(self, worker: Worker, at: datetime) -> None:
@@ -169,9 +174,9 @@ class _Settlement:
                 )
                 return
             verdict = replace(verdict, outcome=Outcome.CANCELLED, reason=cancelled(job))
-        elif verdict.outcome == Outcome.PREEMPTED:
+        elif verdict.outcome in (Outcome.PREEMPTED, Outcome.REQUEUED):
             text = f"{verdict.reason.text} It is not run again, as it may still be alive."
-            verdict = replace(verdict, reason=Reason("preempted", text))
+            verdict = replace(verdict, reason=Reason(verdict.reason.code, text))
         ends = {Outcome.SUCCEEDED: State.SUCCEEDED, Outcome.CANCELLED: State.CANCELLED}
         state = ends.get(verdict.outcome, State.FAILED)
         move(
@@ -190,17 +195,23 @@ class _Settlement:
             return None
         if verdict.outcome == Outcome.PREEMPTED:
             return Reason("preempted", f"{verdict.reason.text} It is queued again."), None
+        if verdict.outcome == Outcome.REQUEUED or self._requeues_when_lost(verdict):
+            text = f"{verdict.reason.text} It is queued again."
+            return Reason("requeued", text), self.now + REQUEUE_PAUSE
         if verdict.outcome not in RETRIED:
             return None
-        spent, retries = (
-            self.job.attempts.filter(outcome__in=RETRIED).count(),
-            self.job.resources.retries,
-        )
+        since = self.job.reopened_at or self.job.submitted_at
+        spent = self.job.attempts.filter(outcome__in=RETRIED, placed_at__gte=since).count()
+        retries = self.job.resources.retries
         if spent > retries:
             return None
         pause = timedelta(seconds=min(2 ** (spent - 1), LONGEST_RETRY_PAUSE_S))
         text = f"{verdict.reason.text} Retry {spent} of {retries} follows."
         return Reason("retrying", text), self.now + pause
+
+    def _requeues_when_lost(self, verdict: Verdict) -> bool:
+        batch = self.job.payload.batch if verdict.outcome == Outcome.LOST else None
+        return bool(batch and batch.requeue)
 
     def _note_silence(self, verdict: Verdict | None) -> None:
         silent = ", ".join(w.node.name for w in self._holding() if w.node.state == NodeState.SILENT)

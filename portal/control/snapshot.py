@@ -16,7 +16,7 @@ from portal.accounts.models import Team, User
 from portal.control.models import SchedulerMemory, SchedulerOptions
 from portal.inventory import queries as inventory
 from portal.inventory.models import Node
-from portal.jobs.models import PLACED, GpuClaim, Job, State, Worker
+from portal.jobs.models import PLACED, GpuClaim, Hold, Job, State, Worker
 from portal.jobs.spec import Resources
 from portal.speeds import learning
 from portal.speeds import queries as speeds
@@ -57,7 +57,9 @@ def policy() -> model.Policy:
 
 
 def _is_due(now: datetime) -> Q:
-    return Q(state=State.QUEUED) & (Q(not_before=None) | Q(not_before__lte=now))
+    return Q(state=State.QUEUED, hold=Hold.NONE, is_sweep=False) & (
+        Q(not_before=None) | Q(not_before__lte=now)
+    )
 
 
 def due_jobs(now: datetime) -> QuerySet[Job]:
@@ -114,7 +116,7 @@ def load(
 
 
 def _jobs(now: datetime, with_speeds: bool) -> tuple[list[model.Job], list[model.Run], list[int]]:
-    jobs = Job.objects.filter(_is_due(now) | Q(state__in=PLACED)).order_by()
+    jobs = Job.objects.filter(_is_due(now) | Q(state__in=PLACED, is_sweep=False)).order_by()
     workloads = speeds.workloads(jobs.values_list("workload", flat=True)) if with_speeds else {}
     careers = speeds.careers(jobs, workloads) if with_speeds else {}
     slots = dict(_slots())

@@ -9,13 +9,15 @@ from django.db import transaction
 from django.db.models import F
 from django.utils import timezone
 
-from agents.protocol import Assignment, Desired, Launch, Progress, Report, WorkerReport
+from agents.logs import UNCAPPED
+from agents.protocol import Assignment, Desired, Progress, Report, WorkerReport
+from portal.control import launches
 from portal.inventory import services as inventory
 from portal.inventory.models import Gpu, Node
 from portal.jobs.models import GpuClaim, JobEvent, Worker
 from portal.speeds import recording
 from portal.telemetry import live
-from portal.telemetry.logs import log_of
+from portal.telemetry.logs import log_of, outputs_of
 from portal.wakeups import wake_scheduler
 
 logger = logging.getLogger(__name__)
@@ -75,10 +77,13 @@ class Session:
         self._node.update(connected_at=None)
 
     def _store_logs(self, report: Report) -> None:
-        for chunk in report.logs:
+        chunks = [(chunk, log_of, settings.LOG_CAP_BYTES) for chunk in report.logs]
+        for chunk, store, cap in chunks + [
+            (chunk, outputs_of, UNCAPPED) for chunk in report.outputs
+        ]:
             if chunk.key in self._open:
                 try:
-                    log_of(chunk.key).append(chunk.offset, chunk.data, settings.LOG_CAP_BYTES)
+                    store(chunk.key).append(chunk.offset, chunk.data, cap)
                 except OSError as error:  # the bytes wait on the node
                     logger.error("Could not store a log: %s", error)
 
@@ -95,15 +100,15 @@ class Session:
                 self._progress[key] = progress, first_at, now
 
     def _news_of(self, worker: WorkerReport) -> WorkerReport | None:
-        """What is not stored yet. An exit counts only once the whole log is safely here."""
+        """What is not stored yet. An exit counts only once log and outputs are safely here."""
         if worker.key not in self._open:
             return None
-        log = log_of(worker.key)
-        complete = worker.ended_at is not None and log.end() >= worker.log_end
+        ends = {log_of(worker.key): worker.log_end, outputs_of(worker.key): worker.outputs_end}
+        complete = worker.ended_at is not None and all(log.end() >= at for log, at in ends.items())
         seen = worker.model_copy(
-            update={"log_end": 0} if complete else {"log_end": 0, "ended_at": None}
+            update={"log_end": 0, "outputs_end": 0, **({} if complete else {"ended_at": None})}
         )
-        if complete:
+        for log in ends if complete else ():
             log.sync()
         return None if seen == self._stored.get(worker.key, WorkerReport(key=worker.key)) else seen
 
@@ -137,7 +142,7 @@ class Session:
         if node is None:
             raise SupersededError
         workers = Worker.objects.filter(node=node, ended_at=None).select_related("attempt")
-        self._open = {worker.key: _assignment(worker) for worker in workers}
+        self._open = {worker.key: launches.assignment(worker) for worker in workers}
         self._stored = {key: seen for key, seen in self._stored.items() if key in self._open}
         self._ranks = {worker.key: (worker.attempt_id, worker.rank) for worker in workers}
         self._progress = {key: seen for key, seen in self._progress.items() if key in self._open}
@@ -155,6 +160,11 @@ class Session:
             workers=tuple(self._open.values()),
             forget=tuple(w.key for w in self._reported if w.ended_at and w.key not in self._open),
             log_offsets={key: log_of(key).end() for key in self._open},
+            output_offsets={
+                w.key: outputs_of(w.key).end()
+                for w in self._reported
+                if w.outputs_end and w.key in self._open
+            },
         )
 
 
@@ -166,42 +176,3 @@ def _tell_owners(missing: list[Gpu]) -> None:
     for claim in GpuClaim.objects.filter(gpu__in=missing, ended_at=None):
         text = f"GPU {claim.gpu.index} of {claim.gpu.node} stopped answering. The job runs on."
         JobEvent.objects.create(job_id=claim.worker.attempt.job_id, at=timezone.now(), text=text)
-
-
-def _assignment(worker: Worker) -> Assignment:
-    attempt = worker.attempt
-    is_warned = attempt.preempted_because and not worker.released_at
-    return Assignment(
-        key=worker.key,
-        launch=None if worker.started_at else _launch(worker),
-        stop=bool(attempt.stop_requested_at or worker.released_at),
-        warn_for_s=attempt.warning_s(attempt.job) if is_warned else 0.0,
-    )
-
-
-def _launch(worker: Worker) -> Launch:
-    attempt, job = worker.attempt, worker.attempt.job
-    payload = job.payload
-    return Launch(
-        job_id=job.pk,
-        attempt=attempt.number,
-        command=payload.command or "",
-        script=payload.script or "",
-        args=tuple(payload.args),
-        env=payload.env,
-        workdir=payload.workdir or "",
-        account=job.owner.unix_account,
-        gpus=tuple(worker.claims.values_list("gpu__uuid", flat=True)),
-        cpus=worker.cpus,
-        memory_mib=worker.memory_mib,
-        time_limit_s=job.resources.time_limit_s,
-        grace_s=settings.STOP_GRACE_S,
-        log_cap_bytes=settings.LOG_CAP_BYTES,
-        rank=worker.rank,
-        nodes=tuple(attempt.workers.values_list("node__name", flat=True)),
-        master_address=attempt.master_address,
-        master_port=attempt.master_port,
-        signal=job.resources.signal or "",
-        signal_lead_s=job.resources.signal_lead_s,
-        signal_target=job.resources.signal_target,
-    )

@@ -1,4 +1,4 @@
-"""One tick: settle what agents reported, then schedule. A fault in one cannot undo the other."""
+"""One tick: settle what agents reported, release what was held, and schedule. Each commits."""
 
 from collections.abc import Iterable
 from datetime import datetime, timedelta
@@ -8,6 +8,7 @@ from django.utils import timezone
 from portal import bus, wakeups
 from portal.control.lock import tick_lock
 from portal.control.models import Pulse
+from portal.control.release import release
 from portal.control.schedule import schedule
 from portal.control.settle import settle
 from portal.inventory.models import SILENT_AFTER, Node
@@ -22,6 +23,7 @@ def tick() -> bool:
         if held:
             now = timezone.now()
             _tell(settle(now, watching_since=_note_pulse(now)))
+            release(timezone.now())
             _tell(schedule(timezone.now()))
     return held
 

@@ -23,8 +23,16 @@ class Verdict:
 def judge(job: Job, attempt: Attempt, workers: Sequence[Worker]) -> Verdict | None:
     """None while nothing has gone wrong and some worker is still at work."""
     found = [failure for worker in workers if (failure := _failure(job, worker))]
-    endings = [at for worker in workers if worker.cause == "exit" and (at := worker.ending_at)]
-    if not found and len(endings) == len(workers):
+    for worker in workers:
+        if worker.cause == "requeue" and worker.ending_at:  # it may answer a time limit so
+            reason = Reason("requeued", "It asked to be requeued.")
+            found = [Verdict(worker.ending_at, Outcome.REQUEUED, reason, worker.exit_code)]
+    # A Slurm script is over when its first node is done; the others only served its srun.
+    deciding = workers[:1] if job.resources.is_slurm_script else workers
+    endings = [
+        at for w in deciding if w.cause == "exit" and not w.exit_code and (at := w.ending_at)
+    ]
+    if len(endings) == len(deciding):
         found.append(
             Verdict(max(endings), Outcome.SUCCEEDED, Reason("succeeded", "Exited with code 0."), 0)
         )

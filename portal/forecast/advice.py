@@ -12,6 +12,7 @@ from django.core.cache import cache
 from portal.control import snapshot
 from portal.forecast import effort, estimates
 from portal.forecast.estimates import PENDING, Expected
+from portal.jobs import dependencies
 from portal.jobs.models import Job, State
 from portal.jobs.services import digest_of
 from scheduler import forecast, model
@@ -51,7 +52,7 @@ class Advice:
 def for_job(job: Job) -> Advice:
     """The reason is the tick's own, as everywhere else."""
     reason, stored = model.Reason(job.reason_code, job.reason_text), estimates.stored(job)
-    if job.state != State.QUEUED:
+    if job.state != State.QUEUED or job.hold or job.is_sweep:
         return Advice(reason, stored)
     advice = _cached(f"job-{job.pk}", lambda: _advise_queued(job.pk))
     # The background run looks further ahead, but may be from when a node was away.
@@ -62,6 +63,9 @@ def for_job(job: Job) -> Advice:
 
 def for_submission(job: Job) -> Advice:
     """For a job that has been checked, and not saved."""
+    hold, reason = dependencies.first_hold(job)
+    if hold or job.not_before:
+        return Advice(reason, estimates.HELD_BACK)
     key = digest_of([job.owner_id, job.spec(private=True)])
     return _cached(key, lambda: _advise_new(job))
 
@@ -92,7 +96,7 @@ def _advise_queued(pk: int) -> Advice:
     state = snapshot.current()
     if job := next((job for job in state.queue if job.id == pk), None):
         return _advise(state, job)
-    return Advice(NOT_KNOWN, Expected(None, why_none="held_back"))
+    return Advice(NOT_KNOWN, estimates.HELD_BACK)
 
 
 def _advise_new(job: Job) -> Advice:

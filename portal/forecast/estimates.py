@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from django.core.cache import cache
+from django.db.models import Min
 from django.utils import timezone
 
 from portal.control import snapshot
@@ -33,12 +34,15 @@ class Expected:
 
 
 PENDING = Expected(None, why_none="pending")
+HELD_BACK = Expected(None, why_none="held_back")
 
 
 def stored(job: Job) -> Expected:
     """Select the job's `estimate` and prefetch its `attempts`, and this makes no query."""
     if job.state != State.QUEUED:
         return Expected(None)
+    if job.hold:
+        return HELD_BACK
     row: Estimate | None = getattr(job, "estimate", None)
     if row is None or any(attempt.placed_at >= row.made_at for attempt in job.attempts.all()):
         return PENDING  # what is stored was for an earlier wait
@@ -46,7 +50,7 @@ def stored(job: Job) -> Expected:
 
 
 def are_due() -> bool:
-    if cache.get(RESTING) or not Job.objects.filter(state=State.QUEUED).exists():
+    if cache.get(RESTING) or not Job.objects.filter(state=State.QUEUED, hold="").exists():
         return False
     return bool(cache.get(VERSION) != effort.version())
 
@@ -63,13 +67,17 @@ def refresh() -> None:
 
 def _estimate_all() -> None:
     waiting = list(
-        Job.objects.filter(state=State.QUEUED).values_list(
+        Job.objects.filter(state=State.QUEUED, hold="").values_list(
             "pk", "started_at", "estimate__first_made_at", "estimate__first_start_at"
         )
     )
     state, policy = snapshot.current(), snapshot.policy()
     budget = effort.budget(BUDGET_S, time.thread_time)
     found = forecast.outlooks(state, policy, decide(state, policy), state.queue, budget)
+    tasks = Job.objects.filter(state=State.QUEUED, hold="", parent__isnull=False)
+    for parent, first in tasks.order_by().values_list("parent").annotate(Min("pk")):
+        if first in found:  # a sweep starts with its first task
+            found[parent] = found[first]
     now, rows = effort.moment(state.now), []
     for pk, started_at, first_made_at, first_start_at in waiting:
         outlook = found.get(pk) or forecast.Outlook(None, why_none="held_back")

@@ -52,6 +52,7 @@ class Node(NodeOptions):
     problem = models.TextField(blank=True)
     ephemeral_ports = models.JSONField(default=list)
     busy_ports = models.JSONField(default=list)
+    features = models.JSONField(default=list)
     unknown_workers = models.PositiveIntegerField(default=0)
 
     class Meta:

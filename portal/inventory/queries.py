@@ -1,4 +1,7 @@
+from collections.abc import Iterable
+
 from django.db.models import Prefetch, QuerySet
+from rest_framework.serializers import ValidationError
 
 from portal.inventory.models import Gpu, Node, NodeState
 from scheduler import model
@@ -16,6 +19,16 @@ def gpu_types() -> dict[str, int | None]:
     """Each type that can be asked for, with the memory of its smallest card."""
     gpus = Gpu.objects.filter(removed=False, node__retired_at=None)
     return dict(gpus.values_list("type", "memory_mib").distinct().order_by("type", "-memory_mib"))
+
+
+def known_types(names: Iterable[str], also: Iterable[str] = ()) -> list[str]:
+    """In lower case. Raises ValidationError for one that this cluster has not."""
+    known, wanted = sorted({*gpu_types(), *also}), [name.lower() for name in names]
+    for name in wanted:
+        if name not in known:
+            have = ", ".join(known) or "no GPUs"
+            raise ValidationError(f"There is no GPU type {name[:80]!r}. This cluster has {have}.")
+    return wanted
 
 
 def for_scheduler(nodes: list[Node]) -> tuple[model.Node, ...]:
@@ -39,6 +52,7 @@ def for_scheduler(nodes: list[Node]) -> tuple[model.Node, ...]:
             online=node.state == NodeState.ONLINE,
             needs_account=node.switches_accounts,
             only_account=node.only_account,
+            features=frozenset(node.features),
         )
         for node in nodes
         if node.last_seen_at  # it has said what it has

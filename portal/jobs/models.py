@@ -1,6 +1,7 @@
 """Users write intent, agents write observations, and only the tick writes attempts and claims."""
 
 import secrets
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any, ClassVar
 
@@ -12,7 +13,7 @@ from django.utils import timezone
 
 from portal.accounts.models import Team, User
 from portal.inventory.models import Gpu, Node
-from portal.jobs.spec import Payload, Resources
+from portal.jobs.spec import Payload, Resources, as_fields
 
 
 class State(models.TextChoices):
@@ -37,6 +38,43 @@ class Outcome(models.TextChoices):
     TIMED_OUT = "timed_out"
     LAUNCH_FAILED = "launch_failed"
     LOST = "lost"
+    REQUEUED = "requeued"
+
+
+class Hold(models.TextChoices):
+    """Why the scheduler does not see a queued job yet."""
+
+    NONE = ""
+    DEPENDENCY = "dependency"
+    SINGLETON = "singleton"
+    TURN = "turn"  # a task, until its sweep lets it out
+
+
+class News(models.TextChoices):
+    """What a job's owner can be notified of."""
+
+    STARTED = "started"
+    ENDED = "ended"
+    FAILED = "failed"
+    PREEMPTED = "preempted"
+
+
+def new_key() -> str:
+    """Random, so that a node's journal never confuses the workers of two databases."""
+    return secrets.token_hex(16)
+
+
+class Snapshot(models.Model):
+    """An uploaded archive of code. Whoever knows its id may run it."""
+
+    id = models.CharField(primary_key=True, max_length=32, default=new_key)
+    digest = models.CharField(max_length=64, db_index=True)
+    owner = models.ForeignKey(User, models.CASCADE, related_name="+")
+    uploaded_at = models.DateTimeField(default=timezone.now)
+    size_bytes = models.BigIntegerField()
+    files = models.PositiveIntegerField()
+    commit = models.CharField(max_length=64, blank=True)
+    modified = models.BooleanField(default=False)  # it differs from that commit
 
 
 class Job(models.Model):
@@ -51,6 +89,16 @@ class Job(models.Model):
     request_digest = models.CharField(max_length=64, blank=True)
     cancel_requested_at = models.DateTimeField(null=True)
     cancelled_by = models.ForeignKey(User, models.PROTECT, null=True, related_name="+")
+    snapshot = models.ForeignKey(Snapshot, models.SET_NULL, null=True, related_name="jobs")
+
+    # A sweep is a job that never runs itself. Its tasks store only what differs from it.
+    is_sweep = models.BooleanField(default=False)
+    parent = models.ForeignKey(
+        "self", models.CASCADE, null=True, related_name="tasks", db_index=False
+    )
+    task_index = models.PositiveIntegerField(null=True)
+    hold = models.CharField(max_length=16, choices=Hold, default=Hold.NONE, blank=True)
+    reopened_at = models.DateTimeField(null=True)  # when it was last retried after it had ended
 
     state = models.CharField(max_length=16, choices=State, default=State.QUEUED)
     reason_code = models.CharField(max_length=32)
@@ -67,26 +115,30 @@ class Job(models.Model):
         indexes: ClassVar = [
             models.Index(fields=["state", "id"]),
             models.Index(fields=["owner", "id"]),
+            models.Index(fields=["hold", "state"]),
+            models.Index(fields=["parent", "state", "hold"]),
+            models.Index(fields=["state"], condition=Q(is_sweep=True), name="sweeps"),
         ]
         constraints: ClassVar = [
             models.UniqueConstraint(
                 fields=["owner", "idempotency_key"],
                 condition=~Q(idempotency_key=""),
                 name="one_job_a_key",
-            )
+            ),
+            models.UniqueConstraint(fields=["parent", "task_index"], name="one_task_an_index"),
         ]
 
     def get_absolute_url(self) -> str:
         return reverse("job", args=[self.pk])
 
     @staticmethod
-    def display_name(pk: int, given_name: str) -> str:
+    def display_name(pk: int, given_name: str, task_index: int | None = None) -> str:
         """Every member sees it, so it is never made from the command."""
-        return given_name or f"job-{pk}"
+        return (given_name or f"job-{pk}") + ("" if task_index is None else f"[{task_index}]")
 
     @property
     def name(self) -> str:
-        return self.display_name(self.pk, self.given_name)
+        return self.display_name(self.pk, self.given_name, self.task_index)
 
     @property
     def resources(self) -> Resources:
@@ -94,7 +146,15 @@ class Job(models.Model):
 
     @property
     def payload(self) -> Payload:
-        return Payload(**self.stored_payload)
+        if self.parent is None:
+            return Payload(**self.stored_payload)
+        shared = self.parent.payload
+        return replace(shared, env=shared.env | self.parameters)
+
+    @property
+    def parameters(self) -> dict[str, str]:
+        """A task's point in its sweep's grid."""
+        return dict(self.stored_payload.get("parameters", ()))
 
     @property
     def has_ended(self) -> bool:
@@ -112,7 +172,49 @@ class Job(models.Model):
             "team": self.team.name,
             "share_with_team": self.share_with_team,
         }
-        return {**(vars(self.payload) if private else {}), **names, **vars(self.resources)}
+        sweep = self.sweep if self.is_sweep else None
+        array = sweep and {"indices": sweep.indices, "max_parallel": sweep.max_parallel}
+        inside = as_fields(self.payload) if private else {}
+        if private:
+            inside["grid"] = dict(sweep.grid) if sweep and sweep.grid else None
+        return {**inside, **names, **as_fields(self.resources), "array": array}
+
+
+class Sweep(models.Model):
+    job = models.OneToOneField(Job, models.CASCADE, primary_key=True, related_name="sweep")
+    indices = models.JSONField()
+    max_parallel = models.PositiveIntegerField(null=True)
+    grid = models.JSONField(default=list)  # pairs of a name and its values, since order matters
+    retry_key = models.CharField(max_length=64, blank=True)
+
+
+class Dependency(models.Model):
+    job = models.ForeignKey(Job, models.CASCADE, related_name="dependencies")
+    on = models.ForeignKey(Job, models.CASCADE, related_name="dependents")
+    when = models.CharField(max_length=16)  # started, ended, succeeded or failed
+    delay_s = models.PositiveIntegerField(default=0)
+    met = models.BooleanField(null=True)  # null until it is known
+
+    class Meta:
+        ordering = ("id",)
+        indexes: ClassVar = [models.Index(fields=["on"], condition=Q(met=None), name="undecided")]
+
+
+class Template(models.Model):
+    """A saved submission. Its parameters reach the job as variables."""
+
+    owner = models.ForeignKey(User, models.CASCADE, related_name="templates")
+    team = models.ForeignKey(Team, models.SET_NULL, null=True, related_name="templates")
+    name = models.CharField(max_length=100)
+    description = models.CharField(max_length=500, blank=True)
+    spec = models.JSONField()
+    parameters = models.JSONField(default=list)
+
+    class Meta:
+        ordering = ("name", "id")
+        constraints: ClassVar = [
+            models.UniqueConstraint(fields=["owner", "name"], name="one_template_a_name")
+        ]
 
 
 class Attempt(models.Model):
@@ -149,12 +251,13 @@ class Attempt(models.Model):
         asked = job.resources
         if not (self.preempted_because and asked.signal) or job.cancel_requested_at:
             return 0.0
+        if asked.is_slurm_script and self.workers.filter(rank=0, ended_at__isnull=False).exists():
+            return 0.0  # the script has acted on it and left
         return float(min(asked.signal_lead_s, settings.MAX_WARNING_S))
 
 
 def new_worker_key() -> str:
-    """Random, so that a node's journal never confuses the workers of two databases."""
-    return secrets.token_hex(16)
+    return new_key()
 
 
 class Worker(models.Model):
@@ -166,6 +269,7 @@ class Worker(models.Model):
     rank = models.PositiveIntegerField()
     cpus = models.PositiveIntegerField()
     memory_mib = models.PositiveIntegerField()
+    step_port = models.PositiveIntegerField(null=True)  # on which it waits for srun
     released_at = models.DateTimeField(null=True)
 
     # Observed by the agent. `ended_at` means that its processes are gone and its log is here.
@@ -215,6 +319,8 @@ class JobEvent(models.Model):
     state = models.CharField(max_length=16, choices=State, blank=True)  # blank for a mere note
     text = models.TextField()
     detail = models.TextField(blank=True)  # as private as the output
+    untold = models.CharField(max_length=16, choices=News, blank=True)  # until its owner is told
 
     class Meta:
         ordering = ("id",)
+        indexes: ClassVar = [models.Index(fields=["id"], condition=~Q(untold=""), name="untold")]

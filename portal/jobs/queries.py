@@ -2,17 +2,27 @@ from collections import Counter
 from typing import Any
 
 import django_filters
-from django.db.models import Count, Prefetch, QuerySet
+from django.db.models import Count, Exists, OuterRef, Prefetch, Q, QuerySet
 
 from portal.jobs.models import GpuClaim, Job, State, Worker
 
 
 def with_placements() -> QuerySet[Job]:
     """In a fixed number of queries, however many jobs."""
-    return Job.objects.select_related("owner", "team").prefetch_related(
+    return Job.objects.select_related("owner", "team", "snapshot").prefetch_related(
+        "sweep",
+        "parent__snapshot",
         Prefetch("attempts__workers", Worker.objects.select_related("node")),
         Prefetch("attempts__workers__claims", GpuClaim.objects.select_related("gpu")),
     )
+
+
+def waiting() -> QuerySet[Job]:
+    """Oldest first, with a sweep in place of its tasks."""
+    has_waiting_task = Exists(Job.objects.filter(parent=OuterRef("pk"), state=State.QUEUED))
+    sweeps = Job.objects.filter(has_waiting_task, is_sweep=True, state=State.RUNNING)
+    queued = Q(state=State.QUEUED) | Q(pk__in=list(sweeps.values_list("pk", flat=True)))
+    return Job.objects.filter(queued, parent=None).order_by("id")
 
 
 def find_worker(job: Job, attempt: int | None, rank: int) -> Worker | None:
@@ -29,7 +39,7 @@ def held_gpus(by: str) -> Counter[int]:
 
 
 def queued_jobs(by: str) -> Counter[int]:
-    jobs = Job.objects.filter(state=State.QUEUED).order_by()
+    jobs = Job.objects.filter(state=State.QUEUED, is_sweep=False).order_by()
     return Counter(dict(jobs.values_list(by).annotate(Count("id"))))
 
 
@@ -42,6 +52,11 @@ class JobFilter(django_filters.FilterSet):  # type: ignore[misc]
     name = django_filters.CharFilter("given_name")
     search = django_filters.CharFilter("given_name", "icontains", label="Part of the name")
     node = django_filters.CharFilter(method="on_node")
+    parent = django_filters.NumberFilter(
+        label="The tasks of this sweep", decimal_places=0, max_digits=18
+    )
+    task_index = django_filters.NumberFilter(decimal_places=0, max_digits=9)
+    top_level = django_filters.BooleanFilter("parent", "isnull", label="Without sweeps' tasks")
 
     def on_node(self, jobs: QuerySet[Job], _name: str, node: str) -> Any:
         return jobs.filter(pk__in=Worker.objects.filter(node__name=node).values("attempt__job"))

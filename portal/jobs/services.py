@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from typing import Any
 
 from django.db import IntegrityError, transaction
 from django.utils import timezone
@@ -9,10 +10,11 @@ from rest_framework.exceptions import APIException
 from rest_framework.serializers import ValidationError
 
 from portal.accounts.models import User
-from portal.jobs import submission
-from portal.jobs.models import Job, JobEvent, State
+from portal.jobs import dependencies, submission, sweeps
+from portal.jobs.models import Job, JobEvent, State, Sweep
 from portal.jobs.transitions import move
 from portal.wakeups import wake_scheduler
+from scheduler import words
 from scheduler.model import Reason
 
 MAX_KEY_LENGTH = 255
@@ -33,10 +35,14 @@ def submit(user: User, data: object, idempotency_key: str = "") -> Job:
         return earlier
     job = submission.check(user, data).job
     job.idempotency_key, job.request_digest = idempotency_key, digest
-    job.reason_code, job.reason_text = "submitted", "Waiting for the scheduler's next round."
+    job.hold, reason = dependencies.first_hold(job)
+    job.reason_code, job.reason_text = reason.code, reason.text
     try:
         with transaction.atomic():
             job.save()
+            if job.is_sweep:
+                sweeps.create_tasks(job)
+            dependencies.create(job)
             JobEvent.objects.create(
                 job=job, at=job.submitted_at, state=job.state, text=f"Submitted by {user}."
             )
@@ -65,24 +71,65 @@ def _earlier(user: User, key: str, digest: str) -> Job | None:
     return job
 
 
+def as_submitted(job: Job) -> dict[str, Any]:
+    """Its spec, less what its script fills in. A task is a sweep of that one index."""
+    spec, batch = (job.parent or job).spec(private=True), job.payload.batch
+    spec = {k: v for k, v in spec.items() if not batch or k not in batch.from_script or k == "env"}
+    if batch:
+        spec["origin"] = batch.origin | ({"env": batch.inherited} if batch.inherited else {})
+    return spec | ({"array": {"indices": [job.task_index]}} if job.parent else {})
+
+
 def run_again(job: Job, idempotency_key: str = "") -> Job:
-    return submit(job.owner, job.spec(private=True), idempotency_key)
+    return submit(job.owner, as_submitted(job), idempotency_key)
 
 
 @transaction.atomic
 def cancel(job: Job, by: User) -> None:
+    """A sweep's tasks follow at the next tick, which alone may lock many of them at once."""
     job = Job.objects.select_for_update(no_key=True).get(pk=job.pk)
     if job.has_ended or job.cancel_requested_at:
         return
     now, reason = timezone.now(), Reason("cancelled", f"Cancelled by {by}.")
     Job.objects.filter(pk=job.pk).update(cancel_requested_at=now, cancelled_by=by)
-    if job.state == State.QUEUED:
+    if job.is_sweep:
+        move(job, State.STOPPING, reason, now, hold="")
+    elif job.state == State.QUEUED:
         move(job, State.CANCELLED, reason, now)
     elif job.state != State.STOPPING:
         move(job, State.STOPPING, reason, now)
     wake_scheduler()
 
 
+@transaction.atomic
+def retry_failed(job: Job, by: User, idempotency_key: str = "") -> int:
+    """Queue a sweep's failed tasks again, under their ids. Returns how many."""
+    job = Job.objects.select_for_update(no_key=True).get(pk=job.pk)
+    if not job.is_sweep:
+        raise ValidationError({"detail": "This job is not a sweep. Run it again instead."})
+    if job.state == State.STOPPING:
+        raise ValidationError({"detail": "The sweep is being cancelled. Wait until it has ended."})
+    key, now = digest_of(idempotency_key), timezone.now()
+    if (
+        not Sweep.objects.filter(pk=job.pk)
+        .exclude(retry_key=key if idempotency_key else "-")
+        .update(retry_key=key)
+    ):
+        return 0  # a repeat must not retry tasks that have failed again since
+    if tasks := sweeps.reopen_failures(job, now):
+        reason = Reason("running", f"{by} retried {words.count(tasks, 'failed task')}.")
+        if job.has_ended:
+            move(job, State.RUNNING, reason, now, exit_code=None, cancel_requested_at=None)
+        else:
+            JobEvent.objects.create(job=job, at=now, text=reason.text)
+        wake_scheduler()
+    return tasks
+
+
+@transaction.atomic
 def share(job: Job, with_team: bool) -> None:
+    """A sweep and its tasks have one command, so they are shared together."""
+    whole = job.parent_id or job.pk
+    for jobs in (Job.objects.filter(pk=whole), Job.objects.filter(parent=whole)):
+        jobs.update(share_with_team=with_team)
     job.share_with_team = with_team
-    job.save(update_fields=["share_with_team"])

@@ -2,10 +2,15 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from typing import Any
 
 from agents.journal import SignalTarget
-from scheduler.model import Request
+from agents.protocol import SLURM_SCRIPTS
+from portal.slurm.batch import Batch
+from scheduler.model import ALL_CPUS, Request
+
+_DERIVED = {"derived": True}  # worked out at submission, and no field of one
 
 
 @dataclass(frozen=True)
@@ -25,10 +30,22 @@ class Resources:
     signal: str | None = None
     signal_lead_s: int = 60
     signal_target: SignalTarget = "handlers"
+    only_nodes: list[str] = field(default_factory=list)
+    excluded_nodes: list[str] = field(default_factory=list)
+    exclusive: bool = False
+    after: list[dict[str, Any]] = field(default_factory=list)
+    after_mode: str = "all"
+    singleton: bool = False
+    begin: str | None = None
+    features: list[str] = field(default_factory=list, metadata=_DERIVED)
 
     @property
     def gpu_counts(self) -> tuple[int, ...]:
         return (self.gpus,) if isinstance(self.gpus, int) else tuple(sorted(set(self.gpus)))
+
+    @property
+    def is_slurm_script(self) -> bool:
+        return SLURM_SCRIPTS in self.features
 
     def request(self, account: str) -> Request:
         return Request(
@@ -37,9 +54,12 @@ class Resources:
             distributed=self.distributed,
             gpu_types=frozenset(self.gpu_types),
             min_gpu_memory_mib=round((self.min_gpu_memory_gib or 0) * 1024),
-            cpus=self.cpus,
+            cpus=ALL_CPUS if self.exclusive else self.cpus,
             memory_mib=self.memory_mib,
             account=account,
+            only_nodes=frozenset(self.only_nodes),
+            excluded_nodes=frozenset(self.excluded_nodes),
+            features=frozenset(self.features),
         )
 
 
@@ -51,8 +71,30 @@ class Payload:
     env: dict[str, str] = field(default_factory=dict)
     workdir: str | None = None
     workload: str | None = None
+    sbatch: list[str] | None = None
+    snapshot: str | None = None
+    outputs: list[str] = field(default_factory=list)
+    notify: list[str] = field(default_factory=list)
+    stored_batch: dict[str, Any] | None = field(default=None, metadata=_DERIVED)
+    warnings: list[str] = field(default_factory=list, metadata=_DERIVED)
+
+    @property
+    def batch(self) -> Batch | None:
+        return None if self.stored_batch is None else Batch(**self.stored_batch)
+
+    @property
+    def directives(self) -> list[dict[str, Any]]:
+        return self.batch.directives if self.batch else []
 
     def workload_key(self, owner_id: int) -> str:
         """Runs with the same key share what is learned of their speed."""
         what = self.workload or [self.command, self.script, self.args]
         return hashlib.sha256(json.dumps([owner_id, what]).encode()).hexdigest()
+
+
+def field_names(kind: type[Resources | Payload]) -> list[str]:
+    return [each.name for each in fields(kind) if not each.metadata]
+
+
+def as_fields(half: Resources | Payload) -> dict[str, Any]:
+    return {name: getattr(half, name) for name in field_names(type(half))}

@@ -1,18 +1,29 @@
-"""The only function that changes a job's state."""
+"""The only functions that change a job's state."""
 
 from datetime import datetime
 
 from django.db import transaction
+from django.db.models import QuerySet
 
-from portal.jobs.models import ENDED, Job, JobEvent, State
+from portal.jobs.models import ENDED, Job, JobEvent, News, State
 from scheduler.model import Reason
 
 ALLOWED: dict[str, set[State]] = {
     State.QUEUED: {State.STARTING, State.CANCELLED},
-    State.STARTING: {State.RUNNING, State.STOPPING, State.QUEUED, State.FAILED},
+    State.STARTING: {State.RUNNING, State.STOPPING, State.QUEUED, State.SUCCEEDED, State.FAILED},
     State.RUNNING: {State.STOPPING, State.QUEUED, State.SUCCEEDED, State.FAILED},
     State.STOPPING: {State.QUEUED, *ENDED},
 }
+# A sweep follows its tasks, and opens again when its failures are retried.
+ALLOWED_FOR_SWEEPS: dict[str, set[State]] = {
+    State.QUEUED: {State.RUNNING, State.STOPPING, *ENDED},
+    State.RUNNING: {State.STOPPING, *ENDED},
+    State.STOPPING: set(ENDED),
+    State.FAILED: {State.RUNNING},
+    State.CANCELLED: {State.RUNNING},
+}
+ALLOWED_FOR_TASKS_AT_ONCE = {(State.QUEUED, State.CANCELLED), (State.FAILED, State.QUEUED)}
+NEVER_MET = "dependency_never_met"
 
 
 class IllegalTransitionError(Exception):
@@ -24,19 +35,40 @@ def move(
     job: Job, to: State, reason: Reason, at: datetime, detail: str = "", **changes: object
 ) -> bool:
     """False, with nothing written, if someone else has moved the job since it was read."""
-    if to not in ALLOWED.get(job.state, ()):
+    if to not in (ALLOWED_FOR_SWEEPS if job.is_sweep else ALLOWED).get(job.state, ()):
         raise IllegalTransitionError(f"job {job.pk} cannot go from {job.state} to {to}")
-    changes |= {
-        "state": to,
-        "reason_code": reason.code,
-        "reason_text": reason.text,
-        "reason_detail": detail,
-    }
-    if to in ENDED:
-        changes["ended_at"] = at
+    changes |= _changes(to, reason, at, detail)
     if not Job.objects.filter(pk=job.pk, state=job.state).update(**changes):
         return False
-    JobEvent.objects.create(job=job, at=at, state=to, text=reason.text, detail=detail)
+    untold = "" if job.parent_id else _news(job, to, reason)
+    JobEvent.objects.create(
+        job=job, at=at, state=to, text=reason.text, detail=detail, untold=untold
+    )
     for name, value in changes.items():
         setattr(job, name, value)
     return True
+
+
+def move_tasks(
+    tasks: QuerySet[Job], old: State, to: State, reason: Reason, at: datetime, **changes: object
+) -> int:
+    """Thousands in one statement. The event is their sweep's."""
+    if (old, to) not in ALLOWED_FOR_TASKS_AT_ONCE:
+        raise IllegalTransitionError(f"tasks cannot go from {old} to {to}")
+    return tasks.filter(state=old).update(**changes, **_changes(to, reason, at, ""))
+
+
+def _changes(to: State, reason: Reason, at: datetime, detail: str) -> dict[str, object]:
+    said = {"reason_code": reason.code, "reason_text": reason.text, "reason_detail": detail}
+    ended = {"ended_at": at, "hold": ""} if to in ENDED else {"ended_at": None}
+    return {"state": to, **said, **ended}
+
+
+def _news(job: Job, to: State, reason: Reason) -> str:
+    if to == State.FAILED or reason.code == NEVER_MET:
+        return News.FAILED
+    if to in ENDED:
+        return News.ENDED
+    if to == State.QUEUED and reason.code == "preempted":
+        return News.PREEMPTED
+    return News.STARTED if to == State.RUNNING and not job.has_ended else ""

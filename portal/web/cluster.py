@@ -7,7 +7,8 @@ from django.http import HttpResponse
 from django.shortcuts import render
 
 from portal.control import overview
-from portal.jobs.models import ENDED, Job, State
+from portal.jobs import queries
+from portal.jobs.models import ENDED, Job
 from portal.web.common import SignedIn
 from scheduler import words
 
@@ -32,13 +33,13 @@ class Problem:
 def dashboard(request: SignedIn) -> HttpResponse:
     picture = overview.current()
     jobs = Job.objects.select_related("owner", "team").defer("stored_payload")
-    mine = jobs.filter(owner=request.user)
+    mine = jobs.filter(owner=request.user, parent=None)
     active = list(mine.exclude(state__in=ENDED)[:SHOWN_JOBS])
     context = {
         **_map(picture),
         "problems": problems(picture, for_admin=request.user.is_admin),
         "mine": [*active, *mine.filter(state__in=ENDED)[: SHOWN_JOBS - len(active)]],
-        "queue": jobs.filter(state=State.QUEUED).order_by("id")[:SHOWN_JOBS],
+        "queue": queries.waiting().select_related("owner").defer("stored_payload")[:SHOWN_JOBS],
     }
     return render(request, "dashboard.html", context)
 

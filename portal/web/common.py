@@ -6,10 +6,11 @@ from functools import wraps
 from typing import Any
 
 from django.conf import settings
+from django.contrib import messages as flash
 from django.core.exceptions import PermissionDenied
 from django.forms import BaseForm
 from django.http import HttpRequest, HttpResponse
-from rest_framework.serializers import ValidationError
+from rest_framework.serializers import BaseSerializer, ValidationError
 
 from portal.accounts.models import User
 from portal.validation import messages
@@ -49,6 +50,21 @@ def errors_into(form: BaseForm, renamed: dict[str, str] | None = None) -> Iterat
         for name, detail in by_field.items():
             field = (renamed or {}).get(str(name), str(name))
             form.add_error(field if field in form.fields else None, " ".join(messages(detail)))
+
+
+@contextmanager
+def errors_as_messages(request: HttpRequest) -> Iterator[None]:
+    """The same, where there is only a button."""
+    try:
+        yield
+    except ValidationError as error:
+        flash.error(request, " ".join(messages(error.detail)))
+
+
+def save(serializer: BaseSerializer[Any]) -> Any:
+    """Pages and REST share a serializer. Raises ValidationError."""
+    serializer.is_valid(raise_exception=True)
+    return serializer.save()
 
 
 def portal_url(request: HttpRequest) -> str:

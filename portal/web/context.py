@@ -3,7 +3,9 @@ from typing import Any
 from django.http import HttpRequest
 from django.utils.functional import SimpleLazyObject
 
+from portal.accounts.models import User
 from portal.inventory.models import Node
+from portal.notices import services as notices
 
 
 def banners(request: HttpRequest) -> dict[str, Any]:
@@ -19,4 +21,7 @@ def banners(request: HttpRequest) -> dict[str, Any]:
             "shared_account": next((account for _, local, account in nodes if local), ""),
         }
 
-    return {"banners": SimpleLazyObject(facts)}
+    def unread() -> int:
+        return notices.unread(request.user)[:100].count() if isinstance(request.user, User) else 0
+
+    return {"banners": SimpleLazyObject(facts), "unread": unread}

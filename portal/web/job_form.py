@@ -1,19 +1,25 @@
 """The submission form. It only turns what was typed into a submission; the checks are shared."""
 
-import json
-import re
 import shlex
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from math import prod
 from typing import Any
 
 from django import forms
 
+from agents.injob import hostlist
 from gpuyard import units
 from portal.accounts.models import User
 from portal.inventory import queries as inventory
-from portal.jobs.models import Job
-from portal.jobs.submission import SIGNALS
+from portal.jobs import sweeps
+from portal.jobs.fields import SIGNALS
+from portal.jobs.models import News
+from portal.slurm.script import SBATCH
+from portal.slurm.translate import dependency_fields
+from portal.slurm.values import parse_array
+from portal.web import typed
+from portal.web.typed import Parsed
 from scheduler import words
 
 # Where the form's field has another name than the submission's.
@@ -22,53 +28,14 @@ WITHOUT_UNIT = {
     "time_limit_s": "time_limit",
     "signal_lead_s": "signal_lead",
 }
-RENAMED = {"script": "command", **WITHOUT_UNIT}
-
-
-class Parsed(forms.CharField):
-    def __init__(
-        self, parse: Callable[[str], object], placeholder: str = "", **options: Any
-    ) -> None:
-        super().__init__(required=False, **options)
-        self.widget.attrs |= {"placeholder": placeholder, "spellcheck": "false"}
-        self._parse = parse
-
-    def clean(self, value: Any) -> Any:
-        text = super().clean(value)
-        try:
-            return self._parse(text) if text else None
-        except ValueError as error:
-            raise forms.ValidationError(str(error)) from None
-
-
-def _variables(text: str) -> dict[str, str]:
-    """Lines as in a .env file."""
-    variables = {}
-    for number, line in enumerate(re.split(r"\r\n?|\n", text.removeprefix("\ufeff")), 1):
-        if not line.strip() or line.lstrip().startswith("#"):
-            continue
-        name, equals, value = (
-            part.strip() for part in line.strip().removeprefix("export ").partition("=")
-        )
-        if not equals:
-            raise ValueError(f"Line {number}: write NAME=value.")
-        variables[name] = _unquoted(value)
-    return variables
-
-
-def _unquoted(value: str) -> str:
-    """Double quotes allow escapes such as \\n."""
-    if len(value) < 2 or value[0] != value[-1] or value[0] not in "'\"":
-        return value
-    try:
-        return str(json.loads(value))
-    except ValueError:
-        return value[1:-1]
-
-
-def _variable_line(name: str, value: str) -> str:
-    plain = value.isprintable() and value == value.strip(" '\"")
-    return f"{name}={value if plain else json.dumps(value)}"
+RENAMED = {"script": "command", "snapshot": "outputs", **WITHOUT_UNIT}
+SECTIONS = {
+    "host": "nodes cpus memory retries args env distributed only_nodes excluded_nodes "
+    "exclusive sbatch",
+    "scheduling": "resumable interruptible priority workload signal signal_lead signal_target",
+    "sweep": "grid array max_parallel after begin",
+    "files": "snapshot outputs notify",
+}
 
 
 class JobForm(forms.Form):
@@ -81,7 +48,8 @@ class JobForm(forms.Form):
         widget=forms.Textarea(
             {"rows": 6, "spellcheck": "false", "placeholder": "python train.py --epochs 10"}
         ),
-        help_text="Run by bash, unless it begins with a #! line.",
+        help_text="Run by bash, unless it begins with a #! line. "
+        "#SBATCH lines fill the fields left empty.",
     )
     name = forms.CharField(required=False, help_text="Everyone sees it.")
     workdir = Parsed(
@@ -92,7 +60,6 @@ class JobForm(forms.Form):
         units.parse_counts,
         "1",
         label="GPUs",
-        initial="1",
         help_text="The total, or a choice such as 4, 8.",
     )
     gpu_types = forms.MultipleChoiceField(
@@ -117,7 +84,10 @@ class JobForm(forms.Form):
     retries = forms.IntegerField(required=False, widget=forms.NumberInput({"placeholder": "0"}))
     args = Parsed(shlex.split, label="Script arguments")
     env = Parsed(
-        _variables, "WANDB_PROJECT=demo", label="Environment", widget=forms.Textarea({"rows": 3})
+        typed.variables,
+        "WANDB_PROJECT=demo",
+        label="Environment",
+        widget=forms.Textarea({"rows": 3}),
     )
     distributed = forms.BooleanField(
         required=False, label="It may be spread over more nodes than it needs"
@@ -153,56 +123,115 @@ class JobForm(forms.Form):
         help_text="Among your own jobs. Higher goes first.",
     )
     workload = Parsed(str, "by the command", help_text="Runs with one tag share learned speeds.")
+    grid = Parsed(
+        typed.grid,
+        "LR = 0.1, 0.01, 0.001\nSEED = 1, 2, 3",
+        label="Grid",
+        widget=forms.Textarea({"rows": 3}),
+        help_text="One task for each combination. The command reads them as $LR and $SEED.",
+    )
+    array = Parsed(parse_array, "0-99", label="Or indices", help_text="In $GPUYARD_TASK_INDEX.")
+    max_parallel = forms.IntegerField(
+        label="At most at once",
+        required=False,
+        widget=forms.NumberInput({"placeholder": "no limit"}),
+    )
+    after = Parsed(
+        typed.after,
+        "41, 42",
+        label="After jobs",
+        help_text="That must succeed first. Or as in Slurm: afterany:41.",
+    )
+    begin = Parsed(
+        str, "2030-01-31T18:00+01:00", label="Not before", help_text="UTC, or with an offset."
+    )
+    snapshot = forms.CharField(widget=forms.HiddenInput, required=False)
+    outputs = Parsed(
+        shlex.split,
+        "model.pt results/",
+        label="Files to bring back",
+        help_text="Files, folders or globs in the working folder.",
+    )
+    notify = forms.MultipleChoiceField(
+        label="Also mail me when it has",
+        required=False,
+        choices=[(name, name.replace("preempted", "been preempted")) for name in News.values],
+        widget=forms.CheckboxSelectMultiple,
+    )
+    only_nodes = Parsed(hostlist.expand, "any", label="Only on nodes")
+    excluded_nodes = Parsed(hostlist.expand, "none", label="Not on nodes")
+    exclusive = forms.BooleanField(required=False, label="No other job shares its nodes")
+    sbatch = Parsed(
+        shlex.split, "--ntasks=4", label="sbatch flags", help_text="They override the script's."
+    )
 
-    def __init__(self, user: User, data: Any, like: Job | None) -> None:
+    def __init__(self, user: User, data: Any, like: Mapping[str, Any] | None) -> None:
+        """`like` is a submission to start from."""
         super().__init__(data, initial=_initial(like) if like else None, label_suffix="")
+        self._like = like or {}
         teams, types = self.fields["team"], self.fields["gpu_types"]
         assert isinstance(teams, forms.ChoiceField)
         assert isinstance(types, forms.ChoiceField)
-        teams.choices = [(team.name, team.name) for team in user.own_teams]
+        # The first is sent as no choice, which leaves a script free to name an account.
+        first = [("", team.name) for team in user.own_teams[:1]]
+        teams.choices = [*first, *((team.name, team.name) for team in user.own_teams[1:])]
+        if first and self.data.get("team") == first[0][1]:
+            teams.choices = [(team.name, team.name) for team in user.own_teams]
         types.choices = [
             (name, f"{name} ({words.memory(mib)})" if mib else name)
             for name, mib in inventory.gpu_types().items()
         ]
 
     @property
-    def more_options_used(self) -> bool:
-        return self._any_used("nodes", "cpus", "memory", "retries", "args", "env", "distributed")
-
-    @property
-    def scheduling_options_used(self) -> bool:
-        warning = "signal", "signal_lead", "signal_target"
-        return self._any_used("resumable", "interruptible", "priority", "workload", *warning)
-
-    def _any_used(self, *names: str) -> bool:
-        return any(self[name].value() or self[name].errors for name in names)
+    def used(self) -> dict[str, bool]:
+        """Which folded sections have something to show."""
+        return {
+            section: any(self[name].value() or self[name].errors for name in names.split())
+            for section, names in SECTIONS.items()
+        }
 
     def submission(self) -> dict[str, Any]:
-        values = {
-            name: value for name, value in self.cleaned_data.items() if value not in (None, "")
-        }
+        values = {k: v for k, v in self.cleaned_data.items() if v or (v == 0 and v is not False)}
         values.pop("key", None)
-        if values["command"].lstrip("\ufeff \t\r\n").startswith("#!"):
+        text = values["command"]
+        is_slurm = bool(SBATCH.search(text.lstrip("\ufeff"))) or "sbatch" in values
+        if self._like.get("sbatch") is not None or is_slurm:  # whole, so line numbers hold
+            values["script"] = values.pop("command")
+            values.setdefault("sbatch", None if is_slurm else [])
+            values |= {"origin": self._like["origin"]} if "origin" in self._like else {}
+        elif text.lstrip("\ufeff \t\r\n").startswith("#!"):
             values["script"] = values.pop("command").lstrip("\ufeff \t\r\n")
         elif "args" in values:
             values["script"] = values.pop("command")
+        if limit := values.pop("max_parallel", None):
+            values["array"] = values.get("array", {}) | {"max_parallel": limit}
+        values |= dependency_fields(values.pop("after", None), sweeps.task_id)
         theirs = {ours: name for name, ours in WITHOUT_UNIT.items()}
         return {theirs.get(name, name): value for name, value in values.items()}
 
 
-def _initial(job: Job) -> dict[str, Any]:
-    payload, resources = job.payload, job.resources
-    return job.spec(private=True) | {
-        "command": payload.script or payload.command,
-        "args": shlex.join(payload.args),
-        "env": "\n".join(_variable_line(name, value) for name, value in payload.env.items()),
-        "gpus": ", ".join(map(str, resources.gpu_counts)),
-        "retries": resources.retries or None,
-        "priority": resources.priority or None,
-        "signal_lead": units.format_duration(resources.signal_lead_s) if resources.signal else "",
-        "signal_target": resources.signal_target.replace("handlers", ""),
-        "memory": f"{resources.memory_mib}M" if resources.memory_mib else "",
-        "time_limit": units.format_duration(resources.time_limit_s)
-        if resources.time_limit_s
-        else "",
+def _initial(spec: Mapping[str, Any]) -> dict[str, Any]:
+    def text(name: str, write: Callable[[Any], str]) -> str:
+        return write(spec[name]) if spec.get(name) else ""
+
+    array, gpus = spec.get("array") or {}, spec.get("gpus", [])
+    is_whole_grid = spec.get("grid") and len(array.get("indices", ())) == prod(
+        map(len, spec["grid"].values())
+    )
+    return {
+        **spec,
+        **{name: text(name, shlex.join) for name in ("args", "outputs", "sbatch")},
+        **{name: text(name, ",".join) for name in ("only_nodes", "excluded_nodes")},
+        **{name: spec.get(name) or None for name in ("retries", "priority")},
+        "command": spec.get("script") or spec.get("command"),
+        "env": "\n".join(typed.variable_line(*pair) for pair in spec.get("env", {}).items()),
+        "gpus": ", ".join(map(str, gpus if isinstance(gpus, list) else [gpus])),
+        "signal_lead": text("signal_lead_s", units.format_duration) if spec.get("signal") else "",
+        "signal_target": spec.get("signal_target", "").replace("handlers", ""),
+        "memory": text("memory_mib", "{}M".format),
+        "time_limit": text("time_limit_s", units.format_duration),
+        "grid": text("grid", typed.grid_text),
+        "array": "" if is_whole_grid else typed.indices_text(array.get("indices", ())),
+        "max_parallel": array.get("max_parallel"),
+        "after": typed.after_text(spec),
     }

@@ -1,31 +1,36 @@
 from typing import Any
 
-from django.contrib import messages
 from django.core.paginator import Paginator
 from django.db.models import QuerySet
 from django.http import Http404, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.http import require_POST
-from rest_framework.serializers import ValidationError
 
-from portal import validation
 from portal.control import overview
 from portal.forecast import advice, estimates
-from portal.jobs import access, queries, services, submission
+from portal.jobs import access, queries, services, submission, sweeps
 from portal.jobs.models import Job, State
 from portal.speeds import summary
-from portal.web.common import SignedIn, errors_into, posted, require
+from portal.telemetry import outputs
+from portal.web import sweep
+from portal.web.common import SignedIn, errors_as_messages, errors_into, posted, require
 from portal.web.job_form import RENAMED, JobForm
 
 PAGE_SIZE = 50
+OUTPUTS_SHOWN = 100
+LINKS_SHOWN = 20
 
 
 def job_list(request: SignedIn, mine: bool) -> HttpResponse:
     jobs = Job.objects.filter(owner=request.user) if mine else Job.objects.all()
     wanted = request.GET.copy()
     wanted.setlist("state", [state for state in wanted.getlist("state") if state])
+    if not (wanted.get("parent") or wanted.get("node")):
+        jobs = jobs.filter(parent=None)
+    page = _page(request, queries.JobFilter(wanted, jobs).qs)
     context = {
-        "page": _page(request, queries.JobFilter(wanted, jobs).qs),
+        "page": page,
+        "tallies": sweeps.counts(page),
         "mine": mine,
         "states": State.values,
     }
@@ -33,11 +38,12 @@ def job_list(request: SignedIn, mine: bool) -> HttpResponse:
 
 
 def queue(request: SignedIn) -> HttpResponse:
-    waiting = Job.objects.filter(state=State.QUEUED).order_by("id")
+    waiting = queries.waiting()
     page = _page(request, waiting.select_related("estimate").prefetch_related("attempts"))
     context = {
         "page": page,
         "rows": [(job, estimates.stored(job)) for job in page],
+        "tallies": sweeps.counts(page),
         "accuracy": estimates.accuracy(),
     }
     return render(request, "jobs/queue.html", context)
@@ -50,9 +56,7 @@ def _page(request: SignedIn, jobs: QuerySet[Job]) -> Any:
 
 def submit(request: SignedIn, pk: int | None = None) -> HttpResponse:
     """A blank form, or one filled in from an earlier job."""
-    like = get_object_or_404(Job, pk=pk) if pk else None
-    require(like is None or access.may_look_inside(request.user, like), access.PRIVATE)
-    form = JobForm(request.user, posted(request), like)
+    form = JobForm(request.user, posted(request), _like(request, pk))
     if form.is_valid():
         with errors_into(form, RENAMED):
             data, key = form.submission(), form.cleaned_data["key"]
@@ -60,22 +64,38 @@ def submit(request: SignedIn, pk: int | None = None) -> HttpResponse:
             return redirect(
                 services.submit(request.user, data, key and f"{key}:{services.digest_of(data)}")
             )
-    context = {"form": form, "overview": overview.current()}
+    context = {"form": form, "like": pk, "overview": overview.current()}
     return render(request, "jobs/submit.html", context, status=400 if form.errors else 200)
 
 
+def _like(request: SignedIn, pk: int | None) -> dict[str, Any] | None:
+    if pk is None:
+        return None
+    job = get_object_or_404(Job, pk=pk)
+    require(access.may_look_inside(request.user, job), access.PRIVATE)
+    like = services.as_submitted(job)
+    if not access.owns(request.user, job):  # the environment that it inherited is its owner's
+        like.get("origin", {}).pop("env", None)
+    return like
+
+
 @require_POST
-def preview(request: SignedIn) -> HttpResponse:
+def preview(request: SignedIn, pk: int | None = None) -> HttpResponse:
     """What submitting the form, as it now stands, would lead to."""
     typed = request.POST.copy()
     if not typed.get("command", "").strip():
         typed["command"] = "true"  # resources are often chosen first
-    form = JobForm(request.user, typed, None)
+    form = JobForm(request.user, typed, _like(request, pk))
     context: dict[str, Any] = {}
     if form.is_valid():
         with errors_into(form, RENAMED):
-            checked = submission.check(request.user, form.submission())
-            context = {"warnings": checked.warnings, **_advised(advice.for_submission(checked.job))}
+            try:
+                job = submission.check(request.user, form.submission()).job
+            except submission.ScriptError as error:
+                context["directives"] = error.directives
+                raise
+            context = {"job": job, "directives": job.payload.directives}
+            context |= _advised(advice.for_submission(job))
     context["refusals"] = [
         *form.non_field_errors(),
         *(f"{field.label}: {error}" for field in form for error in field.errors),
@@ -110,6 +130,15 @@ def detail(request: SignedIn, pk: int) -> HttpResponse:
         "speed": speed if speed and (speed.speeds or speed.done is not None) else None,
         "owns": access.owns(request.user, job),
         "may_cancel": access.may_cancel(request.user, job),
+        "outputs": outputs.of(job)[:OUTPUTS_SHOWN] if inside and job.payload.outputs else None,
+        "snapshot": (job.parent or job).snapshot if inside else None,
+        "waits_for": job.dependencies.select_related("on").defer("on__stored_payload")[
+            :LINKS_SHOWN
+        ],
+        "needed_by": job.dependents.select_related("job").defer("job__stored_payload")[
+            :LINKS_SHOWN
+        ],
+        "sweep": sweep.picture(job, inside, request.GET) if job.is_sweep else None,
         **(_advised(advice.for_job(job)) if job.state == State.QUEUED else {}),
     }
     return render(request, "jobs/detail.html", context)
@@ -126,13 +155,19 @@ def cancel(request: SignedIn, pk: int) -> HttpResponse:
 @require_POST
 def run_again(request: SignedIn, pk: int) -> HttpResponse:
     job = _own_job(request, pk)
-    try:
+    with errors_as_messages(request):
         # The CSRF field differs each time that the page is drawn, so a double click is one job.
         key = services.digest_of([pk, request.POST.get("csrfmiddlewaretoken")])
         return redirect(services.run_again(job, key))
-    except ValidationError as error:
-        messages.error(request, " ".join(validation.messages(error.detail)))
-        return redirect("job-copy", pk)
+    return redirect("job-copy", pk)
+
+
+@require_POST
+def retry_failed(request: SignedIn, pk: int) -> HttpResponse:
+    job = _own_job(request, pk)
+    with errors_as_messages(request):
+        services.retry_failed(job, request.user, request.POST.get("csrfmiddlewaretoken", ""))
+    return redirect(job)
 
 
 @require_POST

@@ -3,17 +3,12 @@
 import asyncio
 import json
 from collections.abc import Coroutine
-from importlib import import_module
 from typing import Any
-from urllib.parse import parse_qs, urlsplit
-
-from django.conf import settings
-from django.contrib import auth
-from django.http import HttpRequest, parse_cookie
+from urllib.parse import parse_qs
 
 from agents.logs import Log
 from portal import bus
-from portal.accounts import tokens
+from portal.accounts import identity
 from portal.accounts.models import User
 from portal.control import overview
 from portal.jobs import access, queries
@@ -50,23 +45,8 @@ class MemberSocket(Socket):
                 return await self.close(CLOSE_FORBIDDEN)
 
     def _allowed(self) -> bool:
-        secret = tokens.bearer(self.header("authorization"))
-        user = self._session_user() if secret is None else tokens.user_for(secret)
-        return isinstance(user, User) and self.allows(user)
-
-    def _session_user(self) -> object:
-        # A browser sends its cookies whichever site opens the socket.
-        origin = self.header("origin")
-        if (
-            origin
-            and origin != settings.PUBLIC_URL
-            and urlsplit(origin).netloc != self.header("host")
-        ):
-            return None
-        request = HttpRequest()
-        key = parse_cookie(self.header("cookie")).get(settings.SESSION_COOKIE_NAME)
-        request.session = import_module(settings.SESSION_ENGINE).SessionStore(key)
-        return auth.get_user(request)
+        user = identity.user_of(dict(self.scope["headers"]))
+        return user is not None and self.allows(user)
 
 
 class ClusterSocket(MemberSocket):

@@ -1,7 +1,19 @@
 from django.contrib.auth import views as auth
 from django.urls import path, reverse_lazy
 
-from portal.web import account, charts, cluster, health, jobs, nodes, people, scheduler
+from portal.web import (
+    account,
+    charts,
+    cluster,
+    health,
+    jobs,
+    nodes,
+    notices,
+    people,
+    scheduler,
+    slurm,
+    templates,
+)
 
 urlpatterns = [
     path("", cluster.dashboard, name="dashboard"),
@@ -18,6 +30,19 @@ urlpatterns = [
     path("jobs/<int:pk>/cancel/", jobs.cancel, name="job-cancel"),
     path("jobs/<int:pk>/again/", jobs.run_again, name="job-again"),
     path("jobs/<int:pk>/share/", jobs.share, name="job-share"),
+    path("jobs/<int:pk>/copy/preview/", jobs.preview, name="job-preview"),
+    path("jobs/<int:pk>/retry-failed/", jobs.retry_failed, name="job-retry-failed"),
+    path("jobs/<int:pk>/save/", templates.create, name="template-create"),
+    path("jobs/templates/", templates.template_list, name="templates"),
+    path("jobs/templates/<int:pk>/", templates.use, name="template"),
+    path("jobs/templates/<int:pk>/edit/", templates.edit, name="template-edit"),
+    path("jobs/templates/<int:pk>/delete/", templates.delete, name="template-delete"),
+    path("notifications/", notices.notice_list, name="notices"),
+    path("notifications/read/", notices.mark_read, name="notices-read"),
+    path("notifications/settings/", notices.choose, name="notice-settings"),
+    path("notifications/webhooks/<int:pk>/delete/", notices.delete_webhook, name="webhook-delete"),
+    path("scheduler/slurm-names/", slurm.names, name="slurm-names"),
+    path("scheduler/slurm-names/<int:pk>/delete/", slurm.delete, name="slurm-name-delete"),
     path("nodes/", nodes.node_list, name="nodes"),
     path("add-node/", nodes.add, name="node-add"),
     path("nodes/<name>/", nodes.detail, name="node"),

@@ -56,7 +56,7 @@ async function redraw() {
     const fresh = new DOMParser().parseFromString(await response.text(), "text/html");
     localizeTimes(fresh);
     document.title = fresh.title;
-    for (const part of document.querySelectorAll("[data-live]")) {
+    for (const part of document.querySelectorAll("[data-live], [data-live-part]")) {
       const replacement = fresh.getElementById(part.id);
       if (replacement) morph(part, replacement);
     }

@@ -10,7 +10,7 @@ from django.utils import timezone
 from rest_framework.test import APIClient
 
 from agents.devices.simulated import SimulatedBackend
-from agents.protocol import Inventory, LogChunk, Progress, Report, WorkerReport
+from agents.protocol import FEATURES, Inventory, LogChunk, Progress, Report, WorkerReport
 from portal.accounts import services as accounts
 from portal.accounts import tokens
 from portal.accounts.models import Team, User
@@ -32,6 +32,7 @@ class Agent:
             "memory_mib": 512 << 10,
             "simulated": True,
             "enforced": (),
+            "features": FEATURES,
             **facts,
         }
         self.workers, self.heard = {}, True

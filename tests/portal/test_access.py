@@ -1,5 +1,8 @@
 """Every route, as owner, teammate, outsider, admin and anonymous."""
 
+import gzip
+from collections import defaultdict
+
 import pytest
 from django.db import transaction
 from django.urls import URLResolver, get_resolver, resolve, reverse
@@ -7,6 +10,11 @@ from rest_framework.test import APIClient
 
 from portal.accounts import tokens
 from portal.jobs import services as jobs
+from portal.jobs import snapshots
+from portal.notices.services import announce_events
+from portal.slurm.models import SlurmName
+from portal.telemetry.logs import outputs_of
+from tests.agents.test_archives import archive
 from tests.portal.conftest import body
 
 SECRET = "s3cr3t"
@@ -31,6 +39,9 @@ PAGES += ("charts/nodes/n1/", "charts/jobs/{job}/", "{plotly}")
 READS = ("jobs/", "jobs/{job}/", "nodes/", "nodes/n1/", "teams/", "teams/vision/", "users/")
 READS += ("users/owner/", "tokens/", "me/", "cluster/", "usage.csv", "schema/", "docs/")
 READS += ("jobs/{job}/why/", "scheduler/")
+PAGES += ("jobs/templates/", "notifications/", "notifications/settings/", "scheduler/slurm-names/")
+READS += ("templates/", "notifications/", "me/notifications/", "webhooks/", "snapshots/")
+READS += ("slurm-names/", "slurm-names/{name}/", "snapshots/{snapshot}/")
 ADMIN_PAGES = (
     "add-node/",
     "people/add-team/",
@@ -80,6 +91,25 @@ ROUTES = [
     ("POST", "api/v1/tokens/", {"name": "t"}, MEMBERS),
     ("DELETE", "api/v1/tokens/{token}/", None, OWNER),
     ("POST", "api/v1/join-tokens/", {}, ADMIN),
+    ("POST", "jobs/{job}/copy/preview/", {"gpus": "1"}, INSIDE),
+    ("POST", "jobs/{sweep}/retry-failed/", {}, OWNER),
+    ("POST", "api/v1/jobs/{sweep}/retry-failed/", {}, OWNER),
+    ("GET", "api/v1/jobs/{job}/outputs/", None, INSIDE),
+    ("GET", "api/v1/jobs/{job}/outputs/result", None, INSIDE),
+    ("GET", "jobs/{job}/save/", None, INSIDE),
+    ("GET", "jobs/templates/{template}/", None, OWNER),
+    ("GET", "jobs/templates/{template}/edit/", None, OWNER),
+    ("POST", "jobs/templates/{template}/delete/", {}, OWNER),
+    ("PATCH", "api/v1/templates/{template}/", {"name": "x"}, OWNER),
+    ("POST", "api/v1/templates/{template}/submit/", {}, OWNER),
+    ("POST", "notifications/read/", {}, MEMBERS),
+    ("POST", "api/v1/notifications/read/", {}, MEMBERS),
+    ("POST", "notifications/webhooks/{hook}/delete/", {}, OWNER),
+    ("GET", "api/v1/webhooks/{hook}/", None, OWNER),
+    ("POST", "scheduler/slurm-names/", {"kind": "option", "name": "x"}, ADMIN),
+    ("POST", "scheduler/slurm-names/{name}/delete/", {}, ADMIN),
+    ("DELETE", "api/v1/slurm-names/{name}/", None, ADMIN),
+    ("GET", "api/v1/agent/snapshots/{digest}/", None, NOBODY),
     ("POST", "api/v1/agent/join/", {"name": "n9"}, NOBODY),
     ("GET", "api/v1/agent/install.sh", None, NOBODY),
 ]
@@ -90,14 +120,23 @@ TESTED_APART = ("/sign-in/1/bad/", "/sign-out/")  # in test_people
 def names(lab):
     agent = lab.agent()
     job = lab.submit(command=f"echo {SECRET}", env={"KEY": SECRET}, workdir=f"/{SECRET}", retries=1)
+    outputs_of(agent.key(job)).append(0, gzip.decompress(archive("result").read()), 1 << 20)
     agent.end(
         job, None, "launch_error", detail=f"Cannot use /{SECRET}.", logs=[(0, SECRET.encode())]
     )
+    announce_events()
+    snapshot = snapshots.store(lab.owner, archive("code"))
     token = tokens.issue(lab.owner, "old")[0]
     return {
         "job": job.pk,
         "gpu": agent.devices[0].uuid,
         "token": token.pk,
+        "sweep": jobs.submit(lab.owner, {"command": "true", "grid": {"A": [SECRET]}}).pk,
+        "template": lab.owner.templates.create(name="t", spec={"command": SECRET}).pk,
+        "hook": lab.owner.webhooks.create(url=f"https://example.org/{SECRET}").pk,
+        "name": SlurmName.objects.create(kind="partition", name="gpu").pk,
+        "snapshot": snapshot.pk,
+        "digest": snapshot.digest,
         "plotly": reverse("plotly")[1:],
     }
 
@@ -136,8 +175,8 @@ def test_the_table_above_has_every_route():
                 else [pattern.callback]
             )
 
-    fill = {"job": 1, "gpu": "g", "token": 1, "plotly": reverse("plotly")[1:]}
-    paths = [*(f"/{path.format(**fill)}" for _, path, _, _ in ROUTES), *TESTED_APART]
+    fill = defaultdict(lambda: 1, plotly=reverse("plotly")[1:])
+    paths = [*(f"/{path.format_map(fill)}" for _, path, _, _ in ROUTES), *TESTED_APART]
     assert set(views(get_resolver().url_patterns)) == {resolve(path).func for path in paths}
 
 

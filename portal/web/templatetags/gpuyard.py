@@ -1,13 +1,16 @@
+from collections import Counter
 from datetime import datetime, timedelta
 from typing import Any
 
 from django import template
 from django.urls import reverse
 from django.utils import timezone
-from django.utils.html import format_html
+from django.utils.html import format_html, format_html_join
 
 from gpuyard.units import format_duration, format_wait
 from portal.control.overview import GpuView
+from portal.jobs import sweeps
+from portal.jobs.models import ENDED
 from portal.jobs.spec import Resources
 from scheduler import words
 
@@ -108,6 +111,20 @@ def get(mapping: Any, key: object) -> Any:
 def badge(state: str) -> str:
     """The style sheet adds a shape, so that colour is never the only sign."""
     return format_html('<span class="badge {}">{}</span>', state, str(state).replace("_", " "))
+
+
+@register.simple_tag
+def task_bar(tally: Counter[str]) -> str:
+    total, ended = tally.total(), sum(tally[state] for state in ENDED)
+    order = ("succeeded", "failed", "cancelled", "running", "starting", "stopping", "queued")
+    parts = format_html_join(
+        "", '<i class="{}" style="flex:{}"></i>', ((s, tally[s]) for s in order if tally[s])
+    )
+    return format_html(
+        '<span class="task-bar" role="img" aria-label="{0}" title="{0}">{1}</span> '
+        '<span class="small nowrap">{2} of {3} done</span>',
+        *(sweeps.summary(tally), parts, f"{ended:,}", f"{total:,}"),
+    )
 
 
 @register.filter

@@ -4,9 +4,10 @@ from django.core.exceptions import ValidationError
 from django.core.management import BaseCommand, CommandError, CommandParser
 from django.db import transaction
 
+from portal import links
 from portal.accounts import services, tokens
 from portal.accounts.models import Team, User
-from portal.server import database, links
+from portal.server import database
 
 
 class Command(BaseCommand):

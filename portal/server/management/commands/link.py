@@ -1,6 +1,6 @@
+from portal import links
 from portal.accounts import tokens
 from portal.accounts.models import User
-from portal.server import links
 from portal.server.user_command import UserCommand
 
 

@@ -11,11 +11,12 @@ from django.db import connection
 from agents.journal import try_lock
 from agents.launch import own_account
 from agents.local import LocalCluster, allow_many_files
+from portal import links
 from portal.accounts import services as accounts
 from portal.accounts import tokens
 from portal.accounts.models import User
 from portal.celery import QUEUES
-from portal.server import database, demo, links, local_agent, processes
+from portal.server import database, demo, local_agent, processes
 from portal.web import health
 from scheduler import words
 

@@ -5,7 +5,8 @@ from django.core.management import BaseCommand, CommandParser
 from django.db import connection
 
 from agents.local import allow_many_files
-from portal.server import database, links, processes
+from portal import links
+from portal.server import database, processes
 
 
 class Command(BaseCommand):

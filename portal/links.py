@@ -1,4 +1,4 @@
-"""The portal's address, for commands that print links."""
+"""The portal's address, for links that leave it: in a terminal, a mail or a webhook."""
 
 from django.conf import settings
 

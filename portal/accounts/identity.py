@@ -1,0 +1,29 @@
+"""Who is asking, from headers alone: for sockets, and for uploads before their body is read."""
+
+from collections.abc import Mapping
+from importlib import import_module
+from urllib.parse import urlsplit
+
+from django.conf import settings
+from django.contrib import auth
+from django.http import HttpRequest, parse_cookie
+
+from portal.accounts import tokens
+from portal.accounts.models import User
+
+
+def user_of(raw_headers: Mapping[bytes, bytes]) -> User | None:
+    def header(name: str) -> str:
+        return raw_headers.get(name.encode(), b"").decode("latin-1")
+
+    if (secret := tokens.bearer(header("authorization"))) is not None:
+        return tokens.user_for(secret)
+    # A browser sends its cookies whichever site makes it ask.
+    origin = header("origin")
+    if origin and origin != settings.PUBLIC_URL and urlsplit(origin).netloc != header("host"):
+        return None
+    request = HttpRequest()
+    key = parse_cookie(header("cookie")).get(settings.SESSION_COOKIE_NAME)
+    request.session = import_module(settings.SESSION_ENGINE).SessionStore(key)
+    user = auth.get_user(request)
+    return user if isinstance(user, User) else None

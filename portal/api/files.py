@@ -1,0 +1,116 @@
+"""Snapshots of code on their way in, and files on their way out."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+from django.conf import settings
+from django.db.models import Q
+from django.http import StreamingHttpResponse
+from django.shortcuts import get_object_or_404
+from django.utils.http import content_disposition_header
+from drf_spectacular.types import OpenApiTypes
+from drf_spectacular.utils import extend_schema
+from rest_framework import permissions, serializers
+from rest_framework.exceptions import NotFound
+from rest_framework.request import Request
+from rest_framework.response import Response
+from rest_framework.views import APIView
+
+from portal.api.authentication import NodeAuthentication
+from portal.api.conventions import caller
+from portal.inventory.models import Node
+from portal.jobs import snapshots
+from portal.jobs.models import Snapshot, Worker
+from portal.telemetry import outputs
+from portal.validation import StrictSerializer, parameters
+
+
+class OutputSerializer(serializers.Serializer[outputs.Output]):
+    path = serializers.CharField()
+    size_bytes = serializers.IntegerField()
+
+
+class SnapshotSerializer(serializers.ModelSerializer[Snapshot]):
+    class Meta:
+        model = Snapshot
+        fields = ("id", "size_bytes", "files", "commit", "modified")
+
+
+class UploadParameters(StrictSerializer):
+    commit = serializers.RegexField(r"^[0-9a-f]{7,64}\Z", required=False)
+    modified = serializers.BooleanField(default=False, help_text="It differs from that commit.")
+
+
+class LimitsSerializer(serializers.Serializer[Any]):
+    max_bytes = serializers.IntegerField()
+
+
+def download(
+    path: Path, name: str, offset: int = 0, size: int | None = None
+) -> StreamingHttpResponse:
+    """Always as an attachment of bytes: a job's HTML must not open under the portal's origin."""
+    if not path.is_file():
+        raise NotFound("The file is no longer kept.")
+    size = path.stat().st_size if size is None else size
+    name = "".join(filter(str.isprintable, name))
+    return StreamingHttpResponse(
+        outputs.stream(path, offset, size),
+        content_type="application/octet-stream",
+        headers={
+            "Content-Length": size,
+            "Content-Disposition": content_disposition_header(True, name),
+        },
+    )
+
+
+class SnapshotsView(APIView):
+    parser_classes = ()
+
+    @extend_schema(operation_id="snapshots_limits", responses=LimitsSerializer)
+    def get(self, request: Request) -> Response:
+        """How large one may be."""
+        return Response({"max_bytes": settings.MAX_SNAPSHOT_BYTES})
+
+    @extend_schema(
+        request={"application/gzip": OpenApiTypes.BINARY},
+        parameters=[UploadParameters],
+        responses={201: SnapshotSerializer},
+    )
+    def post(self, request: Request) -> Response:
+        """Upload a .tar.gz of code, as the request's body."""
+        facts = parameters(UploadParameters, request)
+        snapshot = snapshots.store(caller(request), request.stream or io.BytesIO(), **facts)
+        return Response(SnapshotSerializer(snapshot).data, status=201)
+
+
+class SnapshotView(APIView):
+    @extend_schema(responses={(200, "application/octet-stream"): OpenApiTypes.BINARY})
+    def get(self, request: Request, key: str) -> StreamingHttpResponse:
+        """The archive. Its id is a secret, which only those who may look inside its jobs see."""
+        return download(
+            snapshots.path_of(get_object_or_404(Snapshot, pk=key).digest), "code.tar.gz"
+        )
+
+
+class IsNode(permissions.BasePermission):
+    def has_permission(self, request: Request, view: APIView) -> bool:
+        return isinstance(request.auth, Node)
+
+
+class AgentSnapshotView(APIView):
+    """Part of the agents' protocol. A node gets only the code of jobs that are placed on it."""
+
+    authentication_classes = (NodeAuthentication,)
+    permission_classes = (IsNode,)
+    schema = None
+
+    def get(self, request: Request, digest: str) -> StreamingHttpResponse:
+        assert isinstance(request.auth, Node)
+        job = "attempt__job"
+        its = Q(**{f"{job}__snapshot__digest": digest}) | Q(
+            **{f"{job}__parent__snapshot__digest": digest}
+        )
+        if not Worker.objects.filter(its, node=request.auth, ended_at=None).exists():
+            raise NotFound
+        return download(snapshots.path_of(digest), "code.tar.gz")

@@ -1,0 +1,60 @@
+from typing import Any
+
+from drf_spectacular.utils import extend_schema
+from rest_framework import generics, mixins, serializers, viewsets
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from portal.api.conventions import caller
+from portal.api.views import KnowsCaller
+from portal.notices import services
+from portal.notices.models import Notice, Preferences, Webhook
+from portal.notices.preferences import PreferencesSerializer
+from portal.notices.webhooks import WebhookSerializer
+
+
+class NoticeSerializer(serializers.ModelSerializer[Notice]):
+    detail = serializers.CharField(source="text")
+
+    class Meta:
+        model = Notice
+        fields = ("id", "event", "at", "job", "title", "detail", "log_tail", "read")
+
+
+class NoticeViewSet(mixins.ListModelMixin, viewsets.GenericViewSet[Notice]):
+    """Your own, newest first."""
+
+    queryset = Notice.objects.filter(in_portal=True)
+    serializer_class = NoticeSerializer
+    filterset_fields = ("event", "read")
+
+    def filter_queryset(self, queryset: Any) -> Any:
+        return super().filter_queryset(queryset.filter(user=caller(self.request)))
+
+    @extend_schema(request=None, responses={204: None})
+    @action(detail=False, methods=["post"])
+    def read(self, request: Request) -> Response:
+        """Mark them all as read."""
+        services.unread(caller(request)).update(read=True)
+        return Response(status=204)
+
+
+class PreferencesView(generics.RetrieveUpdateAPIView[Preferences]):
+    """Your address, and which events reach you how."""
+
+    serializer_class = PreferencesSerializer
+
+    def get_object(self) -> Preferences:
+        return Preferences.of(caller(self.request))
+
+
+class WebhookViewSet(KnowsCaller, viewsets.ModelViewSet[Webhook]):
+    """Your own."""
+
+    queryset = Webhook.objects.all()
+    serializer_class = WebhookSerializer
+    lookup_value_regex = r"[0-9]{1,18}"
+
+    def filter_queryset(self, queryset: Any) -> Any:
+        return super().filter_queryset(queryset.filter(user=caller(self.request)))

@@ -1,0 +1,14 @@
+from rest_framework import viewsets
+
+from portal.api.conventions import AdminsWrite
+from portal.slurm.models import SlurmName
+from portal.slurm.services import SlurmNameSerializer
+
+
+class SlurmNameViewSet(viewsets.ModelViewSet[SlurmName]):
+    """What partitions, constraints and accounts in scripts mean, and what to ignore."""
+
+    queryset = SlurmName.objects.select_related("team")
+    serializer_class = SlurmNameSerializer
+    permission_classes = (AdminsWrite,)
+    lookup_value_regex = r"[0-9]{1,18}"

@@ -1,0 +1,102 @@
+"""What an agent is told to run."""
+
+from django.conf import settings
+from django.utils.crypto import salted_hmac
+
+from agents import protocol
+from agents.injob.conventions import file_name
+from agents.protocol import Assignment, Launch
+from portal.control import rendezvous
+from portal.jobs import sweeps
+from portal.jobs.models import Worker
+from portal.slurm import batch as slurm
+
+
+def assignment(worker: Worker) -> Assignment:
+    attempt = worker.attempt
+    is_warned = attempt.preempted_because and not worker.released_at
+    return Assignment(
+        key=worker.key,
+        launch=None if worker.started_at else _launch(worker),
+        stop=bool(attempt.stop_requested_at or worker.released_at),
+        warn_for_s=attempt.warning_s(attempt.job) if is_warned else 0.0,
+    )
+
+
+def _launch(worker: Worker) -> Launch:
+    attempt, job = worker.attempt, worker.attempt.job
+    payload, gang = job.payload, list(attempt.workers.select_related("node"))
+    env, batch = payload.env | sweeps.variables(job), None
+    if script := payload.batch:
+        env = script.inherited | env | _slurm_variables(worker, gang, script)
+        batch = _batch(worker, gang, script, env)
+    snapshot = (job.parent or job).snapshot
+    return Launch(
+        job_id=job.pk,
+        attempt=attempt.number,
+        command=payload.command or "",
+        script=payload.script or "",
+        args=tuple(payload.args),
+        env=env,
+        workdir=payload.workdir or "",
+        account=job.owner.unix_account,
+        gpus=tuple(worker.claims.values_list("gpu__uuid", flat=True)),
+        cpus=worker.cpus,
+        memory_mib=worker.memory_mib,
+        time_limit_s=job.resources.time_limit_s,
+        grace_s=settings.STOP_GRACE_S,
+        log_cap_bytes=settings.LOG_CAP_BYTES,
+        rank=worker.rank,
+        nodes=tuple(member.node.name for member in gang),
+        master_address=attempt.master_address,
+        master_port=attempt.master_port,
+        signal=job.resources.signal or "",
+        signal_lead_s=job.resources.signal_lead_s,
+        signal_target=job.resources.signal_target,
+        batch=batch,
+        # One that was pruned cannot be fetched, and the job says so.
+        snapshot=snapshot.digest if snapshot else "0" * 64 * bool(payload.snapshot),
+        outputs=() if worker.rank else tuple(payload.outputs),
+        outputs_cap_bytes=settings.MAX_OUTPUTS_BYTES,
+    )
+
+
+def _slurm_variables(worker: Worker, gang: list[Worker], script: slurm.Batch) -> dict[str, str]:
+    job, restarts = worker.attempt.job, worker.attempt.number - 1
+    facts: dict[str, object] = {
+        "JOB_ID": job.pk,
+        "JOB_NAME": (job.parent or job).name,
+        "JOB_ACCOUNT": job.team.name,
+        "JOB_USER": job.owner.unix_account or job.owner.username,
+        **({"RESTART_COUNT": restarts} if restarts else {}),
+    }
+    hosts = [slurm.Host(member.node.name, member.claims.count(), member.cpus) for member in gang]
+    found = slurm.variables(script, facts, hosts, worker.rank)
+    if job.payload.snapshot:  # scripts go there to find their code, which is now the snapshot
+        found.pop("SLURM_SUBMIT_DIR", None)
+    return found
+
+
+def _batch(
+    worker: Worker, gang: list[Worker], script: slurm.Batch, env: dict[str, str]
+) -> protocol.Batch:
+    attempt, hosts = worker.attempt, [member.node for member in gang]
+    stdout, stderr = script.patterns(is_task=bool(attempt.job.parent_id))
+    return protocol.Batch(
+        rank=worker.rank,
+        peers=tuple(
+            protocol.Peer(
+                name=member.node.name,
+                address=rendezvous.address_of(member.node, hosts),
+                port=member.step_port or 0,
+                gpus=member.claims.count(),
+            )
+            for member in gang
+        ),
+        secret=salted_hmac("gpuyard.srun", gang[0].key, algorithm="sha256").hexdigest(),
+        may_requeue=script.requeue is not False,
+        stdout=file_name(stdout, env),
+        stderr=file_name(stderr, env),
+        # Slurm would wipe what earlier attempts wrote. We do so only if asked to.
+        append=script.open_mode == "append" or (attempt.number > 1 and not script.open_mode),
+    )

@@ -1,0 +1,180 @@
+"""A sweep's tasks: made at once, let out a few at a time, and summed up in their parent."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+from datetime import datetime
+from itertools import pairwise
+from math import prod
+from typing import Any
+
+from django.conf import settings
+from django.db.models import Count, Max, Min
+from rest_framework.serializers import ValidationError
+
+from portal.jobs.models import ENDED, Hold, Job, State, Sweep
+from portal.jobs.transitions import move, move_tasks
+from scheduler import words
+from scheduler.model import Reason
+
+# How many of a sweep's waiting tasks the scheduler sees, so that its size costs a tick nothing.
+WINDOW = 64
+IN_LINE = Reason("sweep_turn", "Waits for its turn in the sweep.")
+SUBMITTED = Reason("submitted", "Waiting for the scheduler's next round.")
+
+
+def attach(job: Job, array: dict[str, Any] | None, grid: dict[str, list[str]] | None) -> None:
+    """Make an unsaved job a sweep, if it asks to be one."""
+    if array is None and not grid:
+        return
+    indices = (array or {}).get("indices")
+    if grid:
+        points = prod(len(values) for values in grid.values())
+        if points > settings.MAX_SWEEP_TASKS:
+            most = f"{settings.MAX_SWEEP_TASKS:,}"
+            raise ValidationError({"grid": [f"It has more combinations than the limit of {most}."]})
+        if indices and indices[-1] >= points:
+            raise ValidationError({"array": [f"The grid's points are 0 to {points - 1}."]})
+        if len(indices or range(points)) * sum(max(map(len, v)) for v in grid.values()) > 32 << 20:
+            raise ValidationError({"grid": ["Over all tasks, its values are more than 32 MiB."]})
+        indices = indices or list(range(points))
+    if not indices:
+        raise ValidationError({"array": ["Give its indices, or a grid."]})
+    job.is_sweep = True
+    pairs = [[name, values] for name, values in (grid or {}).items()]
+    job.sweep = Sweep(indices=indices, max_parallel=(array or {}).get("max_parallel"), grid=pairs)
+
+
+def create_tasks(parent: Job) -> None:
+    sweep = parent.sweep
+    sweep.job = parent
+    sweep.save(force_insert=True)
+    asked = replace(parent.resources, after=[], after_mode="all", singleton=False)
+    alike = {
+        **{name: getattr(parent, name) for name in ("owner_id", "team_id", "workload")},
+        **{name: getattr(parent, name) for name in ("share_with_team", "submitted_at")},
+        "stored_resources": vars(asked),
+        "not_before": parent.not_before,
+        "parent_id": parent.pk,
+        "given_name": parent.name,
+        "hold": Hold.TURN,
+        "reason_code": IN_LINE.code,
+        "reason_text": IN_LINE.text,
+    }
+    Job.objects.bulk_create(
+        (Job(task_index=i, stored_payload=_point(sweep, i), **alike) for i in sweep.indices), 1000
+    )
+
+
+def _point(sweep: Sweep, index: int) -> dict[str, Any]:
+    """The last name changes fastest."""
+    pairs: list[tuple[str, str]] = []
+    for name, values in reversed(sweep.grid):
+        index, place = divmod(index, len(values))
+        pairs.insert(0, (name, values[place]))
+    return {"parameters": pairs} if pairs else {}
+
+
+def task_id(parent: int, index: int) -> int | None:
+    return Job.objects.filter(parent=parent, task_index=index).values_list("pk", flat=True).first()
+
+
+def counts(jobs: Iterable[Job]) -> dict[int, Counter[str]]:
+    """Tasks by state, for the sweeps among these."""
+    found: dict[int, Counter[str]] = defaultdict(Counter)
+    if parents := [job.pk for job in jobs if job.is_sweep]:
+        rows = Job.objects.filter(parent__in=parents).order_by().values_list("parent", "state")
+        for parent, state, tasks in rows.annotate(Count("*")):
+            found[parent][state] = tasks
+    return found
+
+
+def variables(task: Job) -> dict[str, str]:
+    if task.parent is None:
+        return {}
+    indices = task.parent.sweep.indices
+    slurm = {
+        "JOB_ID": task.parent_id,
+        "TASK_ID": task.task_index,
+        "TASK_COUNT": len(indices),
+        "TASK_MIN": indices[0],
+        "TASK_MAX": indices[-1],
+        "TASK_STEP": min((b - a for a, b in pairwise(indices)), default=1),
+    }
+    own = {"GPUYARD_SWEEP_ID": str(task.parent_id), "GPUYARD_TASK_INDEX": str(task.task_index)}
+    return own | {f"SLURM_ARRAY_{name}": str(value) for name, value in slurm.items()}
+
+
+def advance(parent: Job, tally: Counter[str], now: datetime) -> bool:
+    """Let tasks out, and have the parent follow them. Returns whether any was let out."""
+    unended = tally.total() - sum(tally[state] for state in ENDED)
+    if not unended:
+        _close(parent, tally, now)
+        return False
+    if parent.hold or parent.cancel_requested_at:
+        return False
+    waiting = parent.tasks.filter(state=State.QUEUED, hold=Hold.NONE)
+    shown, placed = waiting.count(), unended - tally[State.QUEUED]
+    limit = Sweep.objects.values_list("max_parallel", flat=True).get(pk=parent.pk)
+    room = min(WINDOW, (limit or unended) - placed) - shown
+    in_line = parent.tasks.filter(state=State.QUEUED, hold=Hold.TURN).order_by("pk")
+    chosen = list(in_line.values_list("pk", flat=True)[:room]) if room > 0 else []
+    Job.objects.filter(pk__in=chosen).update(
+        hold=Hold.NONE, reason_code=SUBMITTED.code, reason_text=SUBMITTED.text
+    )
+    _follow(parent, tally, has_begun=tally[State.QUEUED] < tally.total(), now=now)
+    return bool(chosen)
+
+
+def _follow(parent: Job, tally: Counter[str], has_begun: bool, now: datetime) -> None:
+    reason = Reason("running", f"{summary(tally)}.")
+    if parent.state == State.QUEUED:
+        started_at = has_begun and parent.tasks.aggregate(at=Min("started_at"))["at"]
+        if started_at:
+            move(
+                parent,
+                State.RUNNING,
+                Reason("running", "Its first task started."),
+                started_at,
+                started_at=started_at,
+            )
+        elif first := parent.tasks.filter(state=State.QUEUED).order_by("hold", "pk").first():
+            reason = Reason(first.reason_code, first.reason_text)
+    if reason.text != parent.reason_text:
+        Job.objects.filter(pk=parent.pk).update(reason_code=reason.code, reason_text=reason.text)
+
+
+def summary(tally: Counter[str]) -> str:
+    parts = ", ".join(f"{tally[state]:,} {state}" for state in State.values if tally[state])
+    return f"{words.count(tally.total(), 'task')}: {parts}"
+
+
+def _close(parent: Job, tally: Counter[str], now: datetime) -> None:
+    facts = parent.tasks.aggregate(started_at=Min("started_at"), exit_code=Max("exit_code"))
+    text = f"{summary(tally)}."
+    if parent.cancel_requested_at:
+        state, reason = (
+            State.CANCELLED,
+            Reason("cancelled", f"Cancelled by {parent.cancelled_by}. {text}"),
+        )
+    elif tally[State.FAILED]:
+        state, reason = State.FAILED, Reason("tasks_failed", text)
+    elif tally[State.CANCELLED]:
+        state, reason = State.CANCELLED, Reason("cancelled", text)
+    else:
+        state, reason = State.SUCCEEDED, Reason("succeeded", text)
+    move(parent, state, reason, now, **facts)
+
+
+def reopen_failures(parent: Job, now: datetime) -> int:
+    """The caller holds the parent's lock."""
+    fresh = {"hold": Hold.TURN, "exit_code": None, "reopened_at": now, "not_before": None}
+    return move_tasks(
+        parent.tasks.all(),
+        State.FAILED,
+        State.QUEUED,
+        IN_LINE,
+        now,
+        **fresh,
+        cancel_requested_at=None,
+    )

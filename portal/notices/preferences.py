@@ -1,0 +1,32 @@
+from typing import Any
+
+from rest_framework import serializers
+
+from portal.accounts.models import User
+from portal.notices import services
+from portal.notices.models import Event, Notice, Preferences
+from portal.notices.webhooks import events_field
+from portal.validation import StrictSerializer
+
+
+class PreferencesSerializer(StrictSerializer):
+    email = serializers.EmailField(
+        source="user.email", required=False, allow_blank=True, max_length=254
+    )
+    in_portal = events_field()
+    by_email = events_field()
+
+    def update(self, instance: Preferences, validated_data: dict[str, Any]) -> Preferences:
+        if change := validated_data.pop("user", None):
+            instance.user.email = change["email"]
+            instance.user.save(update_fields=["email"])
+        for name, events in validated_data.items():
+            setattr(instance, name, list(dict.fromkeys(events)))
+        instance.save()
+        return instance
+
+
+def send_test(user: User) -> None:
+    text = "It goes to each of your channels that takes alerts."
+    notice = Notice(user=user, event=Event.ALERT, title="A test", text=text, path="/notifications/")
+    services.tell(notice)

@@ -1,0 +1,13 @@
+from portal import celery
+from portal.background import Chore
+from portal.celery import app
+from portal.notices import delivery, services
+
+_announcing = Chore(services.announce_events, lambda: services.untold().exists())
+_delivering = Chore(delivery.deliver, lambda: delivery.due().exists())
+
+
+@app.task(name=celery.NOTIFY)
+def notify() -> None:
+    _announcing.start()
+    _delivering.start()

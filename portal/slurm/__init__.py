@@ -1,0 +1,1 @@
+"""Read Slurm scripts: from their directives to the fields of a submission."""

@@ -1,0 +1,52 @@
+"""A sweep on its page: a bar, a grid of states, and a page of its tasks."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from django.core.paginator import Paginator
+
+from portal.jobs import sweeps
+from portal.jobs.models import Job, State
+
+MOST_CELLS = 400
+TASKS_A_PAGE = 25
+# A cell of several tasks shows the first of these that any of them is in.
+_LOUDEST = ("failed", "running", "starting", "stopping", "queued", "cancelled", "succeeded")
+
+
+@dataclass(frozen=True)
+class Cell:
+    state: str
+    label: str
+    url: str
+
+
+def picture(parent: Job, inside: bool, wanted: Mapping[str, Any]) -> dict[str, Any]:
+    tasks = parent.tasks.order_by("pk")
+    rows = list(tasks.values_list("pk", "task_index", "state"))
+    each = (
+        1 if len(rows) <= MOST_CELLS else -(-len(rows) // MOST_CELLS // TASKS_A_PAGE) * TASKS_A_PAGE
+    )
+    cells = []
+    for first in range(0, len(rows), each):
+        group = rows[first : first + each]
+        tally = Counter(state for _, _, state in group)
+        (pk, low, state), high = group[0], group[-1][1]
+        if each == 1:
+            cells.append(Cell(state, f"Task {low}: {state}", f"/jobs/{pk}/"))
+        else:
+            label = f"{low} to {high}. {sweeps.summary(tally)}"
+            loudest = next(state for state in _LOUDEST if tally[state])
+            cells.append(Cell(loudest, label, f"?page={first // TASKS_A_PAGE + 1}#tasks"))
+    state = wanted["state"] if wanted.get("state") in State.values else ""
+    listed = tasks.filter(state=state) if state else tasks
+    return {
+        "tally": Counter(state for _, _, state in rows),
+        "cells": cells,
+        "each": each,
+        "state": state,
+        "names": [name for name, _ in parent.sweep.grid] if inside else [],
+        "page": Paginator(listed, TASKS_A_PAGE).get_page(wanted.get("page")),
+    }

@@ -1,0 +1,1 @@
+from tests.portal.conftest import lab  # noqa: F401

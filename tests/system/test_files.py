@@ -1,0 +1,68 @@
+import json
+import os
+
+import pytest
+
+from gpuyard import GpuyardError
+from tests.support.receivers import mail_server, web_server
+from tests.support.site import Site, gate, text
+from tests.support.waiting import wait_for
+
+
+@pytest.mark.needs("git")
+def test_a_job_runs_the_code_as_submitted_and_its_outputs_come_back(site, tmp_path):
+    code = tmp_path / "code"
+    (code / "data").mkdir(parents=True)
+    run = "ls -A; mkdir out; echo $N >'out/é 1.txt'; head -c 3000000 /dev/zero >model.pt"
+    for name, content in {".gitignore": "data/\r\n", "data/x": "", "run.sh": run}.items():
+        (code / name).write_text(content)
+    git = (
+        "git init -q; git add .; git -c user.name=t -c user.email=t@t commit -qm m; git rev-parse @"
+    )
+    commit = site.run("bash", "-ec", git, cwd=code).stdout.strip()
+    (code / "new.py").touch()
+    first = site.client().submit(gate(tmp_path / "go"))
+    flags = (
+        "--snapshot",
+        "--after",
+        first.id,
+        "--grid",
+        "N=4,5",
+        "--output",
+        "out",
+        "--output",
+        "*.pt",
+    )
+    sweep = site.client().job(int(site.cli("submit", *flags, "bash run.sh", cwd=code).stdout))
+    (code / "run.sh").write_text("exit 1")
+    (tmp_path / "go").touch()
+    assert sweep.wait().state == "succeeded"
+    assert (sweep.data["snapshot"]["commit"], sweep.data["snapshot"]["modified"]) == (commit, True)
+    assert text(sweep.tasks()[0]).split() == [".gitignore", "new.py", "run.sh"]
+    assert site.cli("download", sweep.id, tmp_path / "got").returncode == 0
+    assert (tmp_path / "got/1/out/é 1.txt").read_text() == "5\n"
+    assert (tmp_path / "got/0/model.pt").read_bytes() == bytes(3_000_000)
+
+
+def test_a_failure_is_mailed_and_posted_and_a_large_snapshot_is_refused(tmp_path):
+    with mail_server() as mailbox, web_server() as receiver:
+        env = {"GPUYARD_EMAIL_URL": f"smtp://127.0.0.1:{mailbox.port}"}
+        env |= {"GPUYARD_WEBHOOK_HOSTS": receiver.host, "GPUYARD_MAX_SNAPSHOT_MIB": "1"}
+        with Site(tmp_path, **env) as site:
+            site.up().rest("PATCH", "me/notifications/", "user", json={"email": "u@example.org"})
+            site.rest("POST", "webhooks/", "user", json={"url": f"http://{receiver.host}/"})
+            job = site.client().submit("echo last words; exit 3", name="träin")
+            wait_for(lambda: mailbox and len(receiver.got) == 2)
+            (tmp_path / "code").mkdir()
+            (tmp_path / "code/weights").write_bytes(os.urandom(2 << 20))
+            with pytest.raises(GpuyardError, match=r"limit of 1 MiB.*weights"):
+                site.client().snapshot(tmp_path / "code")
+            assert site.rest("POST", "snapshots/", content=bytes(2 << 20)).status_code == 413
+    (mail,) = mailbox
+    assert (mail["To"], mail["Subject"]) == (
+        "u@example.org",
+        f"[gpuyard] Job {job.id} (träin) failed",
+    )
+    assert "last words" in mail.get_content()
+    assert job.url in mail.get_content()
+    assert [json.loads(body)["event"] for _, body in receiver.got] == ["started", "failed"]
