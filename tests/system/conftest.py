@@ -1,6 +1,11 @@
+import shutil
+
 import pytest
+from playwright.sync_api import expect, sync_playwright
 
 from tests.support.site import Site
+
+expect.set_options(timeout=60_000)
 
 
 @pytest.fixture
@@ -16,3 +21,34 @@ def site(tmp_path_factory):
     with Site(tmp_path_factory.mktemp("site"), GPUYARD_LOG_CAP_MIB="1") as shared:
         yield shared.up()
         assert "Traceback" not in shared.output("server")
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+
+@pytest.fixture
+def open_page(chromium):
+    contexts, errors = [], []
+
+    def opened(site, user="user", **options):
+        site.token(user)
+        contexts.append(chromium.new_context(base_url=site.url, locale="en-US", **options))
+        page = contexts[-1].new_page()
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on(
+            "request",
+            lambda request: (
+                request.url.startswith((site.url, "data:", "blob:")) or errors.append(request)
+            ),
+        )
+        page.on("dialog", lambda dialog: dialog.accept())
+        page.goto(site.manage("link", user))
+        return page
+
+    yield opened
+    for context in contexts:
+        context.close()
+    assert errors == []

@@ -1,46 +1,13 @@
 import re
-import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.support.paths import ROOT
 from tests.support.site import gate
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.needs("browser")
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def chromium():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
-
-
-@pytest.fixture
-def open_page(chromium):
-    contexts, errors = [], []
-
-    def opened(site, user="user", **options):
-        site.token(user)
-        contexts.append(chromium.new_context(base_url=site.url, locale="en-US", **options))
-        page = contexts[-1].new_page()
-        page.on("pageerror", lambda error: errors.append(error))
-        page.on(
-            "request",
-            lambda request: (
-                request.url.startswith((site.url, "data:", "blob:")) or errors.append(request)
-            ),
-        )
-        page.on("dialog", lambda dialog: dialog.accept())
-        page.goto(site.manage("link", user))
-        return page
-
-    yield opened
-    for context in contexts:
-        context.close()
-    assert errors == []
 
 
 @pytest.mark.needs("torch")
