@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 .PHONY: run demo test test-all lint lock
 
@@ -11,12 +12,12 @@ demo: .venv/.installed
 	@GPUYARD_DATA_DIR=.demo exec $(BIN)/gpuyard-server up --demo $(ARGS)
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -m "not needs" --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not needs" $(ARGS)
 
 # What `test` leaves out, on SQLite; then everything on a throw-away PostgreSQL and Redis.
 test-all: test
-	$(BIN)/pytest -m needs $(ARGS)
-	$(BIN)/python -m tests.services $(BIN)/pytest $(ARGS)
+	$(PYTEST) -m needs $(ARGS)
+	$(BIN)/python -m tests.services $(PYTEST) $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check

@@ -47,7 +47,7 @@ def postgresql():
 def redis(port=None):
     port = port or free_port()
     serve = [find("redis-server", "Redis"), "--port", str(port), "--bind", "127.0.0.1"]
-    with running([*serve, "--save", "", "--databases", "256"], signal.SIGKILL):
+    with running([*serve, "--save", "", "--databases", "1024"], signal.SIGKILL):
         wait_for(lambda: is_listening(port))
         yield f"redis://127.0.0.1:{port}/0"
 

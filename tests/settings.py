@@ -5,11 +5,15 @@ import os
 import shutil
 import tempfile
 
+from tests.support.paths import FIRST_REDIS_DATABASE
+
 for name in [name for name in os.environ if name.startswith("GPUYARD_")]:
     del os.environ[name]
 os.environ["GPUYARD_DATA_DIR"] = tempfile.mkdtemp(prefix="gpuyard-test-")
 os.environ["DATABASE_URL"] = os.getenv("TEST_DATABASE_URL", "")
 os.environ["REDIS_URL"] = os.getenv("TEST_REDIS_URL", "")
+if os.environ["REDIS_URL"]:
+    os.environ["REDIS_URL"] = f"{os.environ['REDIS_URL'].rpartition('/')[0]}/{FIRST_REDIS_DATABASE}"
 atexit.register(shutil.rmtree, os.environ["GPUYARD_DATA_DIR"], ignore_errors=True)
 
 from portal.settings import *  # noqa: E402, F403

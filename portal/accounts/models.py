@@ -30,7 +30,36 @@ def validate_number(value: float) -> None:
         raise ValidationError("Enter a number.")
 
 
-class Team(models.Model):
+class Limits(models.Model):
+    """What teams and users have alike. A job must keep within its team's and its owner's."""
+
+    max_by_type = models.JSONField(default=dict, blank=True)  # a type not named has no cap
+    max_time_limit_s = models.PositiveIntegerField(
+        "longest run",
+        null=True,
+        blank=True,
+        validators=[MinValueValidator(1), MaxValueValidator(1_000_000_000)],
+        help_text="The longest time limit that a new job may have. Empty for any.",
+    )
+    max_queued_jobs = models.PositiveIntegerField(
+        "most queued jobs",
+        null=True,
+        blank=True,
+        validators=[MaxValueValidator(1_000_000_000)],
+        help_text="More are refused. A sweep counts as one. Empty for no limit.",
+    )
+    monthly_budget = models.FloatField(
+        null=True,
+        blank=True,
+        validators=[validate_number, MinValueValidator(0), MaxValueValidator(1e12)],
+        help_text="GPU-hours in a calendar month, each at its type's price. Empty for no budget.",
+    )
+
+    class Meta:
+        abstract = True
+
+
+class Team(Limits):
     name = models.CharField(max_length=64, unique=True, validators=[validate_name])
     weight = models.FloatField(
         default=1.0,
@@ -65,7 +94,7 @@ class Team(models.Model):
         return model.Team(self.weight, self.guaranteed_gpus, self.max_gpus, self.guaranteed_by_type)
 
 
-class User(AbstractUser):
+class User(AbstractUser, Limits):
     username = models.CharField(max_length=150, unique=True, validators=[validate_username])
     is_admin = models.BooleanField(
         "admin", default=False, help_text="Manages people and nodes, and sees every job."
@@ -77,6 +106,12 @@ class User(AbstractUser):
         blank=True,
         validators=[MaxValueValidator(MAX_GPUS)],
         help_text="The most that their jobs hold at once, over all teams. Empty for no cap.",
+    )
+    guaranteed_gpus = models.PositiveIntegerField(
+        "guaranteed GPUs",
+        default=0,
+        validators=[MaxValueValidator(MAX_GPUS)],
+        help_text="Of their team's GPUs. Up to this many they go first, and teammates give way.",
     )
     unix_account = models.CharField(
         "Unix account",

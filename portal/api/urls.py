@@ -3,14 +3,21 @@ from drf_spectacular.renderers import OpenApiJsonRenderer
 from drf_spectacular.views import SpectacularAPIView, SpectacularSwaggerView
 from rest_framework.routers import SimpleRouter
 
-from portal.api import cluster, files, jobs, nodes, notices, people, scheduler, slurm, templates
+from portal.api import (
+    cluster,
+    files,
+    jobs,
+    nodes,
+    notices,
+    people_urls,
+    scheduler,
+    slurm,
+    templates,
+)
 
 router = SimpleRouter()
 router.register("jobs", jobs.JobViewSet, basename="job")
 router.register("nodes", nodes.NodeViewSet, basename="node")
-router.register("teams", people.TeamViewSet)
-router.register("users", people.UserViewSet)
-router.register("tokens", people.TokenViewSet)
 router.register("templates", templates.TemplateViewSet)
 router.register("notifications", notices.NoticeViewSet)
 router.register("webhooks", notices.WebhookViewSet)
@@ -19,7 +26,7 @@ router.register("slurm-names", slurm.SlurmNameViewSet)
 app_name = "api"
 urlpatterns = [
     *router.urls,
-    path("me/", people.MeView.as_view()),
+    *people_urls.urlpatterns,
     path("me/notifications/", notices.PreferencesView.as_view()),
     path(
         "jobs/<int:pk>/outputs/<path:path>",

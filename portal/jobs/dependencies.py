@@ -31,8 +31,6 @@ def check(job: Job) -> None:
     if by_task > MAX_BY_TASK or (by_task and asked.after_mode == "any"):
         text = f"{BY_TASK} may be given up to {MAX_BY_TASK} times, and not among alternatives."
         raise ValidationError({"after": [text]})
-    if asked.singleton and not job.given_name:
-        raise ValidationError({"name": ["A singleton needs a name."]})
 
 
 def first_hold(job: Job) -> tuple[Hold, Reason]:

@@ -1,15 +1,13 @@
-from django.contrib.auth import views as auth
-from django.urls import path, reverse_lazy
+from django.urls import path
 
 from portal.web import (
-    account,
     charts,
     cluster,
     health,
     jobs,
     nodes,
     notices,
-    people,
+    people_urls,
     scheduler,
     slurm,
     templates,
@@ -49,30 +47,10 @@ urlpatterns = [
     path("nodes/<name>/options/", nodes.set_options, name="node-options"),
     path("nodes/<name>/retire/", nodes.retire, name="node-retire"),
     path("nodes/<name>/gpus/<path:uuid>/clear-fault/", nodes.clear_fault, name="gpu-clear-fault"),
-    path("people/", people.people, name="people"),
-    path("people/add-team/", people.edit_team, name="team-add"),
-    path("people/add-user/", people.edit_user, name="user-add"),
-    path("people/teams/<name>/", people.edit_team, name="team-edit"),
-    path("people/users/<username>/", people.edit_user, name="user-edit"),
-    path("people/users/<username>/invite/", people.invite, name="user-invite"),
-    path("account/", account.account, name="account"),
-    path("account/password/", account.password, name="password"),
-    path("account/tokens/<int:pk>/revoke/", account.revoke_token, name="token-revoke"),
     path("charts/cluster/", charts.cluster, name="cluster-chart"),
     path("charts/nodes/<name>/", charts.node, name="node-chart"),
     path("charts/jobs/<int:pk>/", charts.job, name="job-chart"),
     path(f"charts/plotly-{charts.PLOTLY_VERSION}.js", charts.plotly, name="plotly"),
-    path("sign-in/", auth.LoginView.as_view(template_name="account/sign_in.html"), name="sign-in"),
-    path("sign-in/<int:pk>/<token>/", account.sign_in_by_link, name="sign-in-link"),
-    path("sign-out/", auth.LogoutView.as_view(), name="sign-out"),
-    path(
-        "welcome/<uidb64>/<token>/",
-        auth.PasswordResetConfirmView.as_view(
-            template_name="account/password.html",
-            post_reset_login=True,
-            success_url=reverse_lazy("dashboard"),
-        ),
-        name="invitation",
-    ),
+    *people_urls.urlpatterns,
     path("healthz", health.healthz),
 ]

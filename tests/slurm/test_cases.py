@@ -24,10 +24,10 @@ PLAIN = {
     "mem_gib": {"mem_per_node_mib": 16384},
     "gres_upper_type": {"gpus_total": 1, "gpu_type": "a100"},
     "array_over_max": {"array_indices": list(range(1, 1002))},
-    **dict.fromkeys(
-        ("crlf", "bom", "no_shebang", "blank_before_shebang", "directive_no_break_space"),
-        {"time_limit_s": 300},
-    ),
+    **{
+        name: {"time_limit_s": 300}
+        for name in ["crlf", "bom", "no_shebang", "blank_before_shebang", "directive_no_break_space"]
+    },
 }
 OURS = {
     **PLAIN,

@@ -14,7 +14,7 @@ import psutil
 import psycopg
 
 from gpuyard import Client
-from tests.support.paths import BIN
+from tests.support.paths import BIN, FIRST_REDIS_DATABASE
 from tests.support.waiting import free_port, wait_for
 
 CLUSTER = """
@@ -32,7 +32,7 @@ gpu_memory_gib = 32
 """
 # Under root, a user namespace gives an agent that is not root, yet can read this Python.
 NOT_ROOT = ["unshare", "--map-user=54321", "--map-group=54321"] if os.geteuid() == 0 else []
-_redis_databases = count(1)
+_redis_databases = count(FIRST_REDIS_DATABASE + 1)
 
 
 class Site:

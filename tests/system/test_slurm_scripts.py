@@ -136,7 +136,8 @@ def test_srun_torchrun_finds_its_first_node_with_scontrol(batch):
     body = f"""
         head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
         srun {BIN}/torchrun --nnodes $SLURM_NNODES --nproc_per_node 1 --rdzv_id $SLURM_JOB_ID \\
-            --rdzv_backend c10d --rdzv_endpoint $head:$MASTER_PORT {ROOT}/examples/train.py --steps 50
+            --rdzv_backend c10d --rdzv_endpoint $head:$MASTER_PORT \\
+            {ROOT}/examples/train.py --steps 50
     """
     job = batch("-N2 --ntasks-per-node=1 --gres=gpu:1 --mem=4G", body).wait()
     assert job.state == "succeeded", text(job)

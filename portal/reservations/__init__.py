@@ -1,0 +1,1 @@
+"""GPUs set aside over a time window."""

@@ -1,0 +1,1 @@
+"""Replays of the recent past under other settings."""
