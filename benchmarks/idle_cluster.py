@@ -18,6 +18,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import median, quantiles
+from typing import NamedTuple
 
 import httpx
 import psutil
@@ -29,8 +30,14 @@ STAMP = "echo $EPOCHREALTIME"
 IDLE_S = 20
 
 
+class Site(NamedTuple):
+    client: Client
+    server: psutil.Process
+    sign_in_link: str
+
+
 @contextmanager
-def portal() -> Iterator[tuple[Client, psutil.Process]]:
+def portal() -> Iterator[Site]:
     with tempfile.TemporaryDirectory() as folder:
         env = os.environ | {"GPUYARD_DATA_DIR": folder}
         command = [str(SERVER), "up", "--port", "0"]
@@ -43,7 +50,9 @@ def portal() -> Iterator[tuple[Client, psutil.Process]]:
                 )
                 token = subprocess.check_output([SERVER, "token", "bench"], env=env, text=True)
                 httpx.get(f"{url}sign-in/").raise_for_status()
-                yield Client(url, token), psutil.Process(server.pid)
+                link = subprocess.check_output([SERVER, "link", "bench"], env=env, text=True)
+                path = httpx.URL(link.strip()).path
+                yield Site(Client(url, token), psutil.Process(server.pid), path)
             finally:
                 server.terminate()
 
@@ -68,7 +77,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=40)
     jobs = parser.parse_args().jobs
-    with portal() as (client, server):
+    with portal() as (client, server, _):
         delays, floors = zip(
             *((start_delay_s(client), floor_s()) for _ in range(jobs)), strict=True
         )

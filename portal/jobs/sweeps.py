@@ -84,7 +84,7 @@ def counts(jobs: Iterable[Job]) -> dict[int, Counter[str]]:
     found: dict[int, Counter[str]] = defaultdict(Counter)
     if parents := [job.pk for job in jobs if job.is_sweep]:
         rows = Job.objects.filter(parent__in=parents).order_by().values_list("parent", "state")
-        for parent, state, tasks in rows.annotate(tasks=Count("*")):
+        for parent, state, tasks in rows.annotate(number=Count("*")):
             found[parent][state] = tasks
     return found
 

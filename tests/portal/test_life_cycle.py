@@ -315,7 +315,7 @@ def test_the_database_itself_refuses_a_second_claim_or_an_illegal_move(lab):
     with pytest.raises(IntegrityError), transaction.atomic():
         GpuClaim.objects.create(worker=claim.worker, gpu=claim.gpu, started_at=timezone.now())
     with pytest.raises(IllegalTransitionError), transaction.atomic():
-        move(job, State.SUCCEEDED, Reason("", ""), timezone.now())
+        move(Job(pk=job.pk), State.FAILED, Reason("", ""), timezone.now())
     assert not move(
         Job(pk=job.pk, state=State.QUEUED), State.CANCELLED, Reason("", ""), timezone.now()
     )

@@ -50,7 +50,7 @@ def test_a_submission_comes_back_with_its_defaults_and_can_be_sent_again(api):
         ({"script": "true"}, "command", "not both"),
         ({"command": "é" * 60_000}, "command", "the limit is 102,400"),
         ({"command": "a\0b"}, "command", "Null characters"),
-        ({"command": None, "script": "#!/bin/sh\n#SBATCH -G2\n"}, "script", "Line 2"),
+        ({"command": None, "script": "#!/bin/sh\n#SBATCH --gpsu=2\n"}, "script", "Line 2"),
         ({"env": {"A=B": "c"}}, "env", "not the name of a variable"),
         ({"env": {"A": 1}}, "env", "Not a valid string"),
         ({"env": {"CUDA_VISIBLE_DEVICES": "0"}}, "env", "Leave it out"),

@@ -4,6 +4,7 @@ from django.test.utils import CaptureQueriesContext
 
 from portal.jobs import services, sweeps
 from portal.jobs.models import Job
+from portal.web.sweep import MOST_CELLS
 
 
 def placed(sweep):
@@ -69,6 +70,7 @@ def test_one_cancel_ends_every_task(lab):
     agent.start(running)
     services.cancel(sweep, lab.owner)
     lab.tick()
+    lab.tick()  # which the first asks for
     assert agent.wish(running).stop
     agent.end(running, 143, "stopped")
     lab.tick(sweep)
@@ -88,11 +90,11 @@ def test_a_large_sweep_is_one_row_and_costs_no_more_queries_than_a_small_one(lab
         assert "big[" not in pages[0] + pages[1]
         services.cancel(sweep, lab.owner)
         lab.tick()
-        return len(seen), len(pages[2])
+        assert 0 < pages[2].count('class="cell ') <= MOST_CELLS
+        return len(seen)
 
-    small, large = queries(1000), queries(3000)
-    assert large[0] <= small[0] + 2
-    assert large[1] < 1.5 * small[1]
+    small, large = queries(500), queries(3000)
+    assert large <= small + 2
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ CASES = [
     json.loads(line)
     for line in Path(__file__).with_name("sbatch-cases.jsonl").read_text().splitlines()
 ]
+SAVED_ODDLY = ("crlf", "bom", "no_shebang", "blank_before_shebang", "directive_no_break_space")
 # Slurm refuses these, but their meaning is plain.
 PLAIN = {
     "time_suffix_h": {"time_limit_s": 7200},
@@ -24,10 +25,7 @@ PLAIN = {
     "mem_gib": {"mem_per_node_mib": 16384},
     "gres_upper_type": {"gpus_total": 1, "gpu_type": "a100"},
     "array_over_max": {"array_indices": list(range(1, 1002))},
-    **{
-        name: {"time_limit_s": 300}
-        for name in ["crlf", "bom", "no_shebang", "blank_before_shebang", "directive_no_break_space"]
-    },
+    **{name: {"time_limit_s": 300} for name in SAVED_ODDLY},
 }
 OURS = {
     **PLAIN,
