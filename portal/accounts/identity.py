@@ -17,7 +17,8 @@ def user_of(raw_headers: Mapping[bytes, bytes]) -> User | None:
         return raw_headers.get(name.encode(), b"").decode("latin-1")
 
     if (secret := tokens.bearer(header("authorization"))) is not None:
-        return tokens.user_for(secret)
+        token = tokens.find(secret)
+        return token.user if token else None
     # A browser sends its cookies whichever site makes it ask.
     origin = header("origin")
     if origin and origin != settings.PUBLIC_URL and urlsplit(origin).netloc != header("host"):

@@ -151,3 +151,6 @@ class Token(models.Model):
 
     class Meta:
         ordering = ("-id",)
+
+    def __str__(self) -> str:
+        return self.name

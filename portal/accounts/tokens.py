@@ -33,7 +33,7 @@ def issue(user: User, name: str) -> tuple[Token, str]:
     return Token.objects.create(user=user, name=name, digest=digest(secret)), secret
 
 
-def user_for(secret: str) -> User | None:
+def find(secret: str) -> Token | None:
     tokens = Token.objects.filter(digest=digest(secret), user__is_active=True)
     token = tokens.select_related("user").first()
     if token is None:
@@ -41,7 +41,7 @@ def user_for(secret: str) -> User | None:
     now = timezone.now()
     if token.last_used_at is None or now - token.last_used_at > NOTE_USE_EVERY:
         Token.objects.filter(pk=token.pk).update(last_used_at=now)
-    return token.user
+    return token
 
 
 class SignInLinks(PasswordResetTokenGenerator):

@@ -15,8 +15,8 @@ class BearerAuthentication(BaseAuthentication):
         return None if secret is None else self.identify(secret)
 
     def identify(self, secret: str) -> tuple[Any, Any]:
-        if user := tokens.user_for(secret):
-            return user, None
+        if token := tokens.find(secret):
+            return token.user, token
         raise AuthenticationFailed(
             "This token is wrong or revoked. Make a new one on your account page."
         )

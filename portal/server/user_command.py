@@ -2,11 +2,21 @@ from typing import Any
 
 from django.core.management import BaseCommand, CommandError, CommandParser
 
+from agents.launch import own_account
 from portal.accounts.models import User
+from portal.audit.actors import acting_as
 from portal.server import database
 
 
-class UserCommand(BaseCommand):
+class AuditedCommand(BaseCommand):
+    """What it changes is recorded under the Unix account that ran it."""
+
+    def execute(self, *args: Any, **options: Any) -> Any:
+        with acting_as(f"unix:{own_account().pw_name}", "command"):
+            return super().execute(*args, **options)
+
+
+class UserCommand(AuditedCommand):
     """A command that prints one line for a user who exists."""
 
     requires_system_checks = ()

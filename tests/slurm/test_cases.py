@@ -26,7 +26,13 @@ PLAIN = {
     "array_over_max": {"array_indices": list(range(1, 1002))},
     **{
         name: {"time_limit_s": 300}
-        for name in ["crlf", "bom", "no_shebang", "blank_before_shebang", "directive_no_break_space"]
+        for name in [
+            "crlf",
+            "bom",
+            "no_shebang",
+            "blank_before_shebang",
+            "directive_no_break_space",
+        ]
     },
 }
 OURS = {

@@ -1,16 +1,17 @@
 from typing import Any
 
 from django.core.exceptions import ValidationError
-from django.core.management import BaseCommand, CommandError, CommandParser
+from django.core.management import CommandError, CommandParser
 from django.db import transaction
 
 from portal import links
 from portal.accounts import services, tokens
 from portal.accounts.models import Team, User
 from portal.server import database
+from portal.server.user_command import AuditedCommand
 
 
-class Command(BaseCommand):
+class Command(AuditedCommand):
     help = "Add a user, or add rights and teams to one who exists."
     requires_system_checks = ()
 

@@ -1,0 +1,27 @@
+from django.db import models
+
+
+class Action(models.TextChoices):
+    CREATED = "created"
+    CHANGED = "changed"
+    DELETED = "deleted"
+
+
+class Entry(models.Model):
+    """One change. It holds text only, so it outlives its subject and its actor's name."""
+
+    at = models.DateTimeField(db_index=True)
+    actor = models.CharField(max_length=150, db_index=True)
+    via = models.CharField(max_length=150, blank=True)
+    kind = models.CharField(max_length=64, db_index=True)
+    subject = models.CharField(max_length=300)
+    action = models.CharField(max_length=8, choices=Action)
+    before = models.JSONField(default=dict)
+    after = models.JSONField(default=dict)
+
+    class Meta:
+        ordering = ("-id",)
+        verbose_name_plural = "entries"
+
+    def __str__(self) -> str:
+        return f"{self.actor} {self.action} {self.kind} {self.subject}"
