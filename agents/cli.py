@@ -120,7 +120,7 @@ def _run(state_dir: Path) -> None:
         backend: Backend = NvmlBackend()
         if made_up := SIMULATION.fullmatch(identity["simulate"]):
             backend = SimulatedBackend(
-                identity["name"], made_up[1], int(made_up[2]), int(made_up[3]) << 10
+                identity["name"], made_up[1], int(made_up[2]), int(made_up[3]) << 10, state_dir
             )
         settings = Settings(
             url=identity["url"],

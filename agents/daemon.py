@@ -135,7 +135,8 @@ class Agent:
             if time.monotonic() >= next_beat:
                 next_beat = time.monotonic() + protocol.HEARTBEAT_S
                 self._reading = self._backend.read(self._workers.busy_gpus())
-                inventory, samples = self._inventory(connection), self._reading.samples
+                inventory = self._inventory(connection)
+                samples = self._workers.mark_outsiders(self._reading.samples)
             workers, logs = self._workers.reports(), self._workers.log_chunks()
             outputs = self._workers.output_chunks(workers)
             has_news = logs or outputs or self._has_arrival or workers != known_workers

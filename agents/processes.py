@@ -28,6 +28,20 @@ def descendants(ancestor: int) -> set[int]:
     return found
 
 
+def descends_from(pid: int, folder: Path) -> bool | None:
+    """Whether an ancestor supervises a worker in this folder. None if the process is not seen."""
+    try:
+        while pid > 1:
+            process = Path("/proc", str(pid))
+            last_word = (process / "cmdline").read_bytes().rstrip(b"\0").rpartition(b"\0")[2]
+            if Path(os.fsdecode(last_word)).parent == folder and process.stat().st_uid == os.geteuid():
+                return True
+            pid = int((process / "stat").read_bytes().rpartition(b")")[2].split()[1])
+    except (OSError, IndexError):
+        return None
+    return False
+
+
 def marked(key: str) -> set[int]:
     """The worker's processes by their environment: the last resort once its supervisor is dead."""
     mark = f"{WORKER_VARIABLE}={key}".encode()

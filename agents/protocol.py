@@ -55,6 +55,15 @@ class GpuProcess(Message):
     pid: Count
     account: Word = ""
     memory_mib: Count | None = None
+    name: Word = ""
+    is_outside: bool = False  # known not to belong to a job
+
+
+class Xid(Message):
+    """An error that NVIDIA's driver reported."""
+
+    code: Count
+    at: Time  # by the node's clock
 
 
 class Sample(Message):
@@ -65,6 +74,9 @@ class Sample(Message):
     temperature_c: float | None = None
     power_w: float | None = None
     processes: tuple[GpuProcess, ...] | None = None
+    xids: Annotated[tuple[Xid, ...], Field(max_length=256)] = ()  # the latest of each code
+    ecc_errors: Offset | None = None  # uncorrected, since the driver was loaded
+    throttled: bool | None = None  # by the hardware, for heat or power
 
 
 class Inventory(Message):

@@ -20,7 +20,7 @@ from agents.journal import JournalError, LaunchError, Record, Status, try_lock
 from agents.logs import Log
 from agents.orders import Rules, order_for
 from agents.progress import Tracker
-from agents.protocol import Assignment, Desired, Launch, LogChunk, Progress, WorkerReport
+from agents.protocol import Assignment, Desired, GpuProcess, Launch, LogChunk, Progress, Sample, WorkerReport
 from agents.reconcile import Action, Phase, reconcile
 from agents.snapshots import Snapshots
 
@@ -97,6 +97,19 @@ class Workers:
         live = (record for record in self._records.values() if _phase(record) is Phase.LIVE)
         return {
             uuid: record.key for record in live if (order := record.order()) for uuid in order.gpus
+        }
+
+    def mark_outsiders(self, samples: Mapping[str, Sample]) -> dict[str, Sample]:
+        def marked(process: GpuProcess) -> GpuProcess:
+            if processes.descends_from(process.pid, self._folder) is False:
+                return process.model_copy(update={"is_outside": True})
+            return process
+
+        return {
+            uuid: sample.model_copy(update={"processes": tuple(map(marked, sample.processes))})
+            if sample.processes
+            else sample
+            for uuid, sample in samples.items()
         }
 
     def _act(self, key: str, action: Action, wish: Assignment, reading: Reading) -> None:

@@ -14,11 +14,13 @@ PUBLISH = "gpuyard.publish"
 ROLL_UP = "gpuyard.roll_up"
 FORECAST = "gpuyard.forecast"
 NOTIFY = "gpuyard.notify"
-EVERY_S = {TICK: 2, PUBLISH: 1, ROLL_UP: 60, FORECAST: 2, NOTIFY: 2}
+WATCH = "gpuyard.watch"
+REPLAY = "gpuyard.replay"
+EVERY_S = {TICK: 2, PUBLISH: 1, ROLL_UP: 60, FORECAST: 2, NOTIFY: 2, WATCH: 10, REPLAY: 2}
 QUEUES = ("scheduler", "telemetry", "forecast")
 
 app = Celery(
-    "gpuyard", include=["portal.control.tasks", "portal.forecast.tasks", "portal.notices.tasks"]
+    "gpuyard", include=[f"portal.{name}.tasks" for name in ("control", "forecast", "notices", "whatif")]
 )
 app.conf.update(
     broker_url=settings.REDIS_URL or "memory://localhost/",
@@ -30,7 +32,7 @@ app.conf.update(
     task_ignore_result=True,
     task_queues=[Queue(name, routing_key=name) for name in QUEUES],
     task_default_queue="telemetry",
-    task_routes={TICK: {"queue": "scheduler"}, FORECAST: {"queue": "forecast"}},
+    task_routes={TICK: {"queue": "scheduler"}, FORECAST: {"queue": "forecast"}, REPLAY: {"queue": "forecast"}},
     worker_prefetch_multiplier=0,  # a limit stalls the polled broker
     worker_enable_remote_control=False,
     worker_hijack_root_logger=False,

@@ -9,7 +9,7 @@ from scheduler.cluster import index
 from scheduler.ledger import Ledger
 from scheduler.model import Job, Request, Snapshot
 from scheduler.options import menu
-from scheduler.placement import shape_for
+from scheduler.placement import on_each_type, shape_for
 from scheduler.quota import Quotas
 
 _NONE: frozenset[str] = frozenset()
@@ -30,8 +30,14 @@ def refusal(job: Job, gpus: int, snapshot: Snapshot) -> Refusal | None:
 
 
 def over_cap(job: Job, gpus: int, snapshot: Snapshot) -> Refusal | None:
-    cap = Quotas(replace(snapshot, running=())).refusal(job, gpus)
-    return Refusal("gpus", cap.text) if cap else None
+    """A spent budget is no cause: the job can wait for the next month."""
+    caps = Quotas(replace(snapshot, running=()))
+    cap = caps.refusal(job, gpus)
+    if caps.by_type and not cap:
+        installed = menu(index(snapshot.nodes)).installed
+        shape = shape_for(job.request, gpus, installed)
+        cap = shape and caps.refusal_on_every(job, on_each_type(job.request, shape, installed))
+    return Refusal("gpus", cap.text) if cap and cap.code != "budget_spent" else None
 
 
 def misfit(request: Request, gpus: int, installed: Ledger) -> Refusal:

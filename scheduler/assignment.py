@@ -93,7 +93,7 @@ def _gpus(candidate: Candidate) -> int:
 def _stay_if_possible(trial: Trial, run: Run) -> None:
     if slots := trial.placed.get(run.job.id):
         trial.unassign(run.job)
-    if trial.free.holds(run.slots) and run.gpus <= trial.caps.room(run.job):
+    if trial.free.holds(run.slots) and trial.caps.allows(run.job, run.slots):
         trial.put_back(run)
     elif slots:
         trial.assign(run.job, slots)

@@ -20,6 +20,7 @@ class Cluster:
         self.by_name = {node.name: node for node in self.nodes}
         self.bit = {node.name: 1 << index for index, node in enumerate(self.nodes)}
         self.type_of = {gpu.uuid: gpu.type for node in self.nodes for gpu in node.gpus}
+        self._bit_of = {gpu.uuid: self.bit[node.name] for node in self.nodes for gpu in node.gpus}
         self.types = sorted(set(self.type_of.values()))
         self.widest = max((len(node.gpus) for node in self.nodes), default=0)
         self.without_gpus = self.mask(node.name for node in self.nodes if not node.gpus)
@@ -42,6 +43,9 @@ class Cluster:
 
     def mask(self, names: Iterable[str]) -> int:
         return sum({self.bit.get(name, 0) for name in names})
+
+    def nodes_of(self, gpus: Iterable[str]) -> int:
+        return sum({self._bit_of.get(uuid, 0) for uuid in gpus})
 
     def each(self, mask: int) -> Iterator[Node]:
         while mask:

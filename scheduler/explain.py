@@ -2,25 +2,33 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from functools import cached_property
 
 from scheduler import admission, words
 from scheduler.cluster import ANY
-from scheduler.model import Job, Plan, Reason, Request, gpu_count
-from scheduler.placement import Shape, place
+from scheduler.ledger import Ledger
+from scheduler.model import Job, Plan, Reason, Request, Window, gpu_count
+from scheduler.placement import Shape, on_each_type, place
 from scheduler.trial import PREEMPTING, Trial
+from scheduler.windows import closed
 
-_RULES = ("team_cap", "user_cap", "guaranteed_to_others")
+_RULES = (
+    *("team_cap", "user_cap", "budget_spent"),
+    *("guaranteed_to_others", "reserved_for_others", "maintenance"),
+)
 
 
 def reasons(trial: Trial, plan: Plan) -> dict[int, Reason]:
     """For every queued job that does not start."""
     why, found, is_firm = _Explainer(trial), {}, trial.guarantees.is_firm
     # A long queue has few distinct answers, so each is worked out once.
-    known: dict[tuple[str, str], dict[tuple[int, bool], Reason]] = defaultdict(dict)
+    known: dict[tuple[str, str], dict[object, Reason]] = defaultdict(dict)
     for (team, user), jobs in trial.shares.waiting.items():
-        alike = known[team, user if user in trial.snapshot.user_caps else ""]
+        has_limits = user in trial.snapshot.user_caps or user in trial.snapshot.users
+        alike = known[team, user if has_limits else ""]
         for job in jobs:
-            if (reason := alike.get(key := (id(job.request), is_firm(job)))) is None:
+            key = id(job.request), is_firm(job), trial.windows.barring(job)
+            if (reason := alike.get(key)) is None:
                 reason = alike[key] = why.rule_against(job) or why.no_room(job.request)
             found[job.id] = reason
     for start in plan.starts:
@@ -50,10 +58,36 @@ class _Explainer:
         if not (shapes := trial.menu.shapes(job.request)):
             return None
         gpus = shapes[-1].gpus
-        if cap := trial.caps.refusal(job, gpus):
+        if cap := self._cap(job, shapes[-1]):
             return cap
+        if window := self._window(job):
+            return trial.windows.reason(window)
         may_be_barred = trial.guarantees.barring(job, gpus, ANY) is not None
         return self._guaranteed_to_others(job, gpus) if may_be_barred else None
+
+    def _cap(self, job: Job, shape: Shape) -> Reason | None:
+        """In all; on every type that it could use; or on every one that has room."""
+        caps, request = self._trial.caps, job.request
+        if (cap := caps.refusal(job, shape.gpus)) or not caps.by_type:
+            return cap
+        placements = on_each_type(request, shape, self._free)
+        return caps.refusal_on_every(job, placements or on_each_type(request, shape, self._empty))
+
+    def _window(self, job: Job) -> Window | None:
+        """The first that takes away the last room for it: now, or else on the empty cluster."""
+        menu, barring = self._trial.menu, self._trial.windows.barring(job)
+        if not barring or not menu.ways(job.request):
+            return None
+        ledger = self._free if menu.has_room(job.request, self._free) else self._empty
+        for count, window in enumerate(barring, 1):
+            with closed(ledger, barring[:count]) as remaining:
+                if not menu.has_room(job.request, ledger, remaining):
+                    return window
+        return None
+
+    @cached_property
+    def _empty(self) -> Ledger:
+        return Ledger.beside(self._trial.cluster)
 
     def _guaranteed_to_others(self, job: Job, gpus: int) -> Reason | None:
         """If that bars every type, or every type on which there is room."""
@@ -110,7 +144,7 @@ class _Explainer:
             "out_of_service",
             f"Needs {words.gpus(request, shape.gpus)} {words.on_nodes(shape.nodes)}, which cannot "
             f"be had with {words.count(away, 'suitable GPU')} out of service "
-            f"({words.count(silent, 'silent node')}).",
+            f"({words.count(silent, 'silent or drained node')}).",
         )
 
     def _short_of_host(self, request: Request, gpus: int, node: str) -> Reason | None:

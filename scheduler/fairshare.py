@@ -102,7 +102,9 @@ class Shares:
                 heapq.heappush(teams, (standing, users[name][0][1], name))
 
     def _standing(self, member: Member, extra: int) -> float:
-        return self.held[member] + extra + PAST_WEIGHT * self._past[member]
+        """Negative for those below their own guarantee, who come first."""
+        held, guarantee = self.held[member] + extra, self._snapshot.user(member[1]).guaranteed_gpus
+        return held / guarantee - 1 if held < guarantee else held + PAST_WEIGHT * self._past[member]
 
     def _team_standing(self, name: str, extra: int) -> tuple[bool, float]:
         """Teams below their guarantee come first."""
@@ -120,6 +122,8 @@ class Shares:
             wanted = self._at_first.get(member, 0) + self._growth[member]
             wanted += sum([job.request.most for job in self.waiting.get(member, ())])
             wanted = min(wanted, snapshot.user_caps.get(member[1], UNLIMITED))
+            if snapshot.user(member[1]).out_of_budget or snapshot.team(member[0]).out_of_budget:
+                wanted = min(wanted, self._at_first.get(member, 0))
             users[member[0]][member] = _Ask(wanted, 1.0, PAST_WEIGHT * self._past[member])
         own, teams = {}, {}
         for name, asks in users.items():
@@ -131,8 +135,16 @@ class Shares:
         lent = _divide(max(self._gpus - sum(own.values()), 0), teams)
         due = {}
         for name, asks in users.items():
-            due.update(_divide(own[name] + lent[name], asks))
+            due.update(self._within_team(own[name] + lent[name], asks))
         return due
+
+    def _within_team(self, gpus: float, asks: Mapping[Member, "_Ask"]) -> dict[Member, float]:
+        """Its users' guarantees first. They count as held when the rest is dealt out."""
+        sure = {m: min(a.gpus, self._snapshot.user(m[1]).guaranteed_gpus) for m, a in asks.items()}
+        if (needed := sum(sure.values())) > gpus:
+            return {member: gpus * part / needed for member, part in sure.items()}
+        more = {m: _Ask(a.gpus - sure[m], 1.0, a.past + sure[m]) for m, a in asks.items()}
+        return {m: sure[m] + part for m, part in _divide(gpus - needed, more).items()}
 
     def _lent_before(self, team: str) -> float:
         return PAST_WEIGHT * max(self._team_past[team] - self._snapshot.team(team).guarantee, 0)

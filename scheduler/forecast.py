@@ -17,7 +17,7 @@ NO_ESTIMATE = {
     "unknown_lengths": "It waits for jobs with no time limit, no progress and no earlier runs, "
     "so nothing says when they will end.",
     "too_far": "Too many jobs come before it to look that far ahead.",
-    "needs_admin": "No job's end will start it: the cluster, a cap or a guarantee must change.",
+    "needs_admin": "No job's end will start it: the cluster, a quota or a budget must change.",
     "held_back": "It waits for other jobs, or for a time, before the scheduler considers it.",
     "pending": "It is being worked out.",
 }
@@ -87,7 +87,11 @@ def _needs_admin(snapshot: Snapshot, job: Job, reason: Reason | None) -> bool:
     caps = snapshot.team(job.team).max_gpus, snapshot.user_caps.get(job.user)
     if any(cap is not None and cap < min(job.request.gpu_counts) for cap in caps):
         return True
-    return reason is not None and reason.code in ("out_of_service", "no_longer_fits")
+    return reason is not None and reason.code in (
+        "out_of_service",
+        "no_longer_fits",
+        "budget_spent",
+    )
 
 
 def suggestions(

@@ -11,6 +11,7 @@ from scheduler.model import Policy, Request, Slot, Snapshot
 from scheduler.options import menu
 from scheduler.placement import Shape, place, types_for
 from scheduler.quota import Quotas
+from scheduler.windows import Windows, closed
 
 # From the nearest miss to the farthest: a GPU is listed under the nearest that any job has.
 CAUSES = ("short_of_cpus", "short_of_memory", "scattered", "over_quota", "wrong_type", "reserved")
@@ -41,7 +42,8 @@ class Fragmentation:
 def measure(snapshot: Snapshot, policy: Policy) -> Fragmentation:
     free = Ledger.free(snapshot)
     reserved = _set_aside(snapshot, free)
-    return Fragmentation(_stranded(snapshot, policy, free) | reserved, _openings(free))
+    with closed(free, Windows(snapshot).open):
+        return Fragmentation(_stranded(snapshot, policy, free) | reserved, _openings(free))
 
 
 def _set_aside(snapshot: Snapshot, free: Ledger) -> dict[str, Stranded]:
@@ -87,12 +89,10 @@ def _demands(snapshot: Snapshot, policy: Policy) -> dict[tuple[Request, Shape, b
     for job in sorted(snapshot.queue, key=lambda job: job.id):
         for smallest in shapes(job.request)[-1:]:
             if smallest.gpus:
-                capped = smallest.gpus > quotas.room(job) or (
-                    guarantees.in_force
-                    and all(
-                        guarantees.barring(job, smallest.gpus, kind) is not None
-                        for kind in types_for(job.request, smallest, cluster)
-                    )
+                capped = (quotas.in_force or guarantees.in_force) and all(
+                    not quotas.permits(job, smallest.gpus, kind)
+                    or guarantees.barring(job, smallest.gpus, kind) is not None
+                    for kind in types_for(job.request, smallest, cluster)
                 )
                 demands.setdefault((job.request, smallest, capped), job.id)
     return demands

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 
 from scheduler.cluster import ANY, Cluster
 from scheduler.model import Job, Policy, Run, Slot, Slots, Snapshot, gpu_count
+from scheduler.windows import Windows
 
 
 class Guarantees:
@@ -21,6 +22,10 @@ class Guarantees:
                 if gpus:
                     self._due[name, kind] = gpus
         self.in_force = bool(self._due)
+        for window in Windows(snapshot).open if self.in_force else ():
+            # While it lasts, a team's reservation adds to its guarantee.
+            for uuid in window.gpus & cluster.type_of.keys() if window.team else ():
+                self._due.update({(window.team or "", k) for k in (ANY, cluster.type_of[uuid])})
         self._spare = {k: cluster.working[k] if k else cluster.gpus for _, k in self._due}
         for (_, kind), gpus in self._due.items():
             self._spare[kind] -= gpus

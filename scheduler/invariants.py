@@ -3,11 +3,13 @@
 from scheduler.ledger import Ledger
 from scheduler.model import Job, Placement, Plan, Snapshot, Stop, gpu_count
 from scheduler.quota import Quotas
+from scheduler.windows import Windows
 
 
 def violations(snapshot: Snapshot, plan: Plan) -> dict[int, str]:
     """The starts and stops that must not happen, by job. The others are safe without them."""
     free, quotas = Ledger.free(snapshot), Quotas(snapshot)
+    windows = Windows(snapshot)
     queued = {job.id: job for job in snapshot.queue}
     found = {}
     for start in plan.starts:
@@ -16,9 +18,11 @@ def violations(snapshot: Snapshot, plan: Plan) -> dict[int, str]:
             found[start.job] = "it is not queued"
         elif problem := _bad_start(job, start, free, quotas):
             found[start.job] = problem
+        elif window := windows.in_the_way(job, start.slots):
+            found[start.job] = f"it might run into {window.label}"
         else:
             free.take(start.slots)
-            quotas.add(job, gpu_count(start.slots))
+            quotas.add(job, start.slots, 1)
     running = {run.job.id: run.job for run in snapshot.running} if plan.stops else {}
     placed = {placement.job for placement in (*plan.starts, *plan.memory.promises)}
     for stop in plan.stops:
@@ -41,8 +45,8 @@ def _bad_start(job: Job, start: Placement, free: Ledger, quotas: Quotas) -> str 
         return "it did not ask for that many GPUs"
     if not nodes or len(nodes) != len(start.slots) or request.nodes not in (None, len(nodes)):
         return "the gang is not whole"
-    if cap := quotas.refusal(job, gpu_count(start.slots)):
-        return cap.text
+    if not quotas.allows(job, start.slots):
+        return "it would break a cap or a budget"
     for slot in start.slots:
         room = free.rooms.get(slot.node)
         if room is None or not request.may_use(room.node):

@@ -162,11 +162,32 @@ class Team:
     guaranteed_gpus: int = 0
     max_gpus: int | None = None
     guaranteed_by_type: Mapping[str, int] = field(default_factory=dict)
+    max_by_type: Mapping[str, int] = field(default_factory=dict)
+    out_of_budget: bool = False
 
     @property
     def guarantee(self) -> int:
         """Overall. Guarantees by type are part of it."""
         return max(self.guaranteed_gpus, sum(self.guaranteed_by_type.values()))
+
+
+@dataclass(frozen=True, slots=True)
+class User:
+    guaranteed_gpus: int = 0  # of what their team gets
+    max_by_type: Mapping[str, int] = field(default_factory=dict)
+    out_of_budget: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    """An admin's reservation: for a team or, with none, for maintenance."""
+
+    label: str  # such as "maintenance from ... to ..."
+    team: str | None
+    start: float
+    end: float
+    gpus: frozenset[str]
+    nodes: frozenset[str] = frozenset()  # those that it has whole, CPUs included
 
 
 @dataclass(frozen=True, slots=True)
@@ -214,12 +235,17 @@ class Snapshot:
     usage: Mapping[tuple[str, str], float] = field(default_factory=dict)
     now: float = 0.0
     memory: Memory = Memory()
+    users: Mapping[str, User] = field(default_factory=dict)  # only those who are not ordinary
+    windows: tuple[Window, ...] = ()
 
     def team(self, name: str) -> Team:
-        return self.teams.get(name) or _ORDINARY
+        return self.teams.get(name) or _ORDINARY_TEAM
+
+    def user(self, name: str) -> User:
+        return self.users.get(name) or _ORDINARY_USER
 
 
-_ORDINARY = Team()
+_ORDINARY_TEAM, _ORDINARY_USER = Team(), User()
 
 
 @dataclass(frozen=True, slots=True)

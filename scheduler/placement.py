@@ -73,6 +73,14 @@ def place(request: Request, shape: Shape, ledger: Ledger) -> Slots | None:
     return fit.slots(request) if fit else None
 
 
+def on_each_type(request: Request, shape: Shape, ledger: Ledger) -> list[Slots]:
+    """A placement for each type that has room."""
+    shapes = [shape, shape.spread()] if may_spread(request, shape) else [shape]
+    kinds = types_for(request, shape, ledger.cluster)
+    fits = (find(request, each, ledger, kind) for each in shapes for kind in kinds)
+    return [fit.slots(request) for fit in fits if fit]
+
+
 def types_for(request: Request, shape: Shape, cluster: Cluster) -> list[str]:
     if shape.mixed or not shape.gpus:
         return [ANY]

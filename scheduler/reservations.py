@@ -76,6 +76,8 @@ class Reservations:
         types = set(trial.cluster.types_in(slots))
         if not all(trial.permits(job, gpu_count(slots), kind) for kind in types):
             return False
+        if trial.windows.in_the_way(job, slots):
+            return False
         for run in holders:
             trial.free.give(run.slots)
         possible = trial.free.holds(slots)

@@ -28,6 +28,7 @@ from scheduler.model import (
 from scheduler.options import Option, menu, rank
 from scheduler.placement import cheapest
 from scheduler.quota import Quotas
+from scheduler.windows import Windows, closed, hidden
 
 PREEMPTING = "preempting"
 
@@ -59,6 +60,9 @@ class Trial:
         self.caps = Quotas(snapshot)
         self.shares = Shares(snapshot, policy, self.cluster)
         self.guarantees = Guarantees(snapshot, policy, self.cluster)
+        self.windows = Windows(snapshot, policy.min_run_s)
+        for window in self.windows.all:
+            self.wake(window.start if window.start > self.now else window.end)
         self._keep_promises(sorted(leaving, key=lambda run: run.job.id))
 
     def uses(self, mechanism: str) -> bool:
@@ -97,10 +101,29 @@ class Trial:
         return self.menu.options(job.request, job.profile.speeds)
 
     def permits(self, job: Job, gpus: int, gpu_type: str) -> bool:
-        return gpus <= self.caps.room(job) and self.guarantees.barring(job, gpus, gpu_type) is None
+        within_caps = not self.caps.in_force or self.caps.permits(job, gpus, gpu_type)
+        return within_caps and self.guarantees.barring(job, gpus, gpu_type) is None
+
+    def may_hold(self, job: Job, slots: Slots) -> bool:
+        return self.caps.allows(job, slots) and not self.windows.in_the_way(job, slots)
 
     def choose(
         self, job: Job, options: Iterable[Option], within: int = EVERYWHERE
+    ) -> tuple[Option, Slots] | None:
+        """Clear of others' reservations, and within its team's own if it fits there."""
+        if not self.windows.all:
+            return self._choose(job, options, within)
+        options, found = list(options), None
+        with closed(self.free, self.windows.barring(job)) as remaining:
+            if own := {uuid for window in self.windows.own(job) for uuid in window.gpus}:
+                nodes = self.cluster.nodes_of(own)
+                beside = {gpu.uuid for node in self.cluster.each(nodes) for gpu in node.gpus} - own
+                with hidden(self.free, beside):
+                    found = self._choose(job, options, within & remaining & nodes)
+            return found or self._choose(job, options, within & remaining)
+
+    def _choose(
+        self, job: Job, options: Iterable[Option], within: int
     ) -> tuple[Option, Slots] | None:
         """The first of these that fits, or the tightest fit among equals."""
         free_gpus, request = self.free.free_gpus, job.request
@@ -114,6 +137,8 @@ class Trial:
             tried = [
                 (option, self.menu.fit(request, option, self.free, within)) for option in equals
             ]
+            if self.caps.by_type:  # of a mix of types, only the fit says how many of each
+                tried = [(o, f) for o, f in tried if f and self.caps.allows(job, f.slots(request))]
             if best := cheapest(fit for _, fit in tried):
                 return next(option for option, fit in tried if fit is best), best.slots(request)
         return None
@@ -146,7 +171,7 @@ class Trial:
     def _book(self, job: Job, slots: Slots, sign: int, stopping: bool = False) -> None:
         (self.free.take if sign > 0 else self.free.give)(slots)
         if not stopping:  # to its caps it counts until it is gone, and to its share no longer
-            self.caps.add(job, sign * gpu_count(slots))
+            self.caps.add(job, slots, sign)
             self.shares.add(job, sign * gpu_count(slots))
             self.guarantees.add(job, slots, sign)
 
@@ -155,7 +180,7 @@ class Trial:
         heard = [run for run in leaving if self.is_in_place(run)]
         moving = {run.job.id for run in heard}
         for run in heard:
-            self.caps.add(run.job, -run.gpus)
+            self.caps.add(run.job, run.slots, -1)
         for promise in self.memory.promises:
             if promise.job in self.queued or promise.job in moving:
                 job, slots = self.job(promise.job), promise.slots
@@ -164,7 +189,7 @@ class Trial:
                     self.pinned.add(job.id)
         for run in heard:
             if run.job.id not in self.placed:
-                self.caps.add(run.job, run.gpus)
+                self.caps.add(run.job, run.slots, 1)
         for run in leaving:
             rooms_left = self.free.rooms
             rest = [rooms_left[s.node].part_of(s) if s.node in rooms_left else s for s in run.slots]
@@ -174,7 +199,7 @@ class Trial:
     def _can_keep(self, job: Job, slots: Slots) -> bool:
         serving = self.cluster.suitable(job.request)[ANY]
         is_served = not self.cluster.mask(slot.node for slot in slots) & ~serving
-        return is_served and self.free.holds(slots) and gpu_count(slots) <= self.caps.room(job)
+        return is_served and self.free.holds(slots) and self.may_hold(job, slots)
 
     def plan(self) -> Plan:
         """Without reasons, except those in `why`."""
@@ -219,8 +244,8 @@ class Trial:
             ]
             if near:
                 return min(near)[1]
-        if not run.stopping and run.gpus > self.caps.room(job):
-            others = (self.job(number) for number in sorted(self.placed))
+        if not run.stopping and not self.caps.allows(job, run.slots):
+            others = (self.job(n) for n, slots in sorted(self.placed.items()) if gpu_count(slots))
             return next((o.id for o in others if job.team == o.team or job.user == o.user), None)
         return None
 
@@ -234,16 +259,16 @@ class Trial:
         caps = Quotas(self.snapshot)
         starts, promises = [], []
         for placement in placements:
-            job, gpus = self.job(placement.job), gpu_count(placement.slots)
-            if job.id in self.queued and free.holds(placement.slots) and gpus <= caps.room(job):
-                free.take(placement.slots)
-                caps.add(job, gpus)
+            job, slots = self.job(placement.job), placement.slots
+            if job.id in self.queued and free.holds(slots) and caps.allows(job, slots):
+                free.take(slots)
+                caps.add(job, slots, 1)
                 starts.append(placement)
                 continue
             promises.append(placement)
             if job.id in self.queued:
-                where = ", ".join(slot.node for slot in placement.slots)
-                gets = words.count(gpus, "GPU")
+                where = ", ".join(slot.node for slot in slots)
+                gets = words.count(gpu_count(slots), "GPU")
                 text = f"It gets {gets} on {where} once the jobs there have stopped."
                 self.why[job.id] = Reason(PREEMPTING, text)
         return tuple(starts), tuple(promises)

@@ -3,6 +3,7 @@
 import pwd
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,12 @@ from agents.protocol import Device, GpuProcess, Sample
 
 ERRORS = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError, UnicodeDecodeError)
 NVSWITCH = "nvswitch"
+# A busy card that reaches its power cap or its target temperature is healthy.
+_HARDWARE_SLOWDOWN = (
+    pynvml.nvmlClocksEventReasonHwSlowdown
+    | pynvml.nvmlClocksEventReasonHwThermalSlowdown
+    | pynvml.nvmlClocksEventReasonHwPowerBrakeSlowdown
+)
 _BRANDS = re.compile(r"\b(nvidia|geforce|tesla)\b")
 _PACKAGING = re.compile(r"\b(sxm\d*|pcie|nvl|hbm\w*|\d+gb|generation)\b")
 
@@ -44,19 +51,31 @@ def read_card(index: int) -> Card:
         pci_bus_id=_bus_id(pci) if pci else "",
         minor=_try(pynvml.nvmlDeviceGetMinorNumber, handle),
     )
-    temperature_c = _try(pynvml.nvmlDeviceGetTemperatureV, handle, pynvml.NVML_TEMPERATURE_GPU)
-    if temperature_c is None:  # older drivers have only the deprecated call
-        temperature_c = _try(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU)
+    of_card = _of_whole_card(handle)
     mig_mode = _try(pynvml.nvmlDeviceGetMigMode, handle)
     if mig_mode and mig_mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
         instances = {
-            _instance(instance, whole): _sample(instance, temperature_c)
+            _instance(instance, whole): _sample(instance, of_card)
             for number in range(_try(pynvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0)
             if (instance := _try(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, number))
         }
         return Card(whole.pci_bus_id, instances, True, frozenset())
-    return Card(
-        whole.pci_bus_id, {whole: _sample(handle, temperature_c)}, False, _link_ends(handle)
+    return Card(whole.pci_bus_id, {whole: _sample(handle, of_card)}, False, _link_ends(handle))
+
+
+def _of_whole_card(handle: object) -> Sample:
+    """What its MIG instances share."""
+    temperature_c = _try(pynvml.nvmlDeviceGetTemperatureV, handle, pynvml.NVML_TEMPERATURE_GPU)
+    if temperature_c is None:  # older drivers have only the deprecated call
+        temperature_c = _try(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU)
+    reasons = _try(pynvml.nvmlDeviceGetCurrentClocksEventReasons, handle)
+    if reasons is None:
+        reasons = _try(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle)
+    uncorrected = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
+    return Sample(
+        temperature_c=temperature_c,
+        ecc_errors=_try(pynvml.nvmlDeviceGetTotalEccErrors, handle, *uncorrected),
+        throttled=None if reasons is None else bool(reasons & _HARDWARE_SLOWDOWN),
     )
 
 
@@ -105,7 +124,7 @@ def _instance(handle: object, card: Device) -> Device:
     return device.model_copy(update={"type": f"{card.type}-mig", "model": f"{card.model} MIG"})
 
 
-def _sample(handle: object, temperature_c: float | None) -> Sample:
+def _sample(handle: object, of_card: Sample) -> Sample:
     rates = _try(pynvml.nvmlDeviceGetUtilizationRates, handle)
     # The first version of the call counts the driver's reserved memory as used.
     memory = _try(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2) or _try(
@@ -116,20 +135,23 @@ def _sample(handle: object, temperature_c: float | None) -> Sample:
     return Sample(
         utilization=rates.gpu if rates else None,
         memory_used_mib=memory.used >> 20 if memory else None,
-        temperature_c=temperature_c,
+        temperature_c=of_card.temperature_c,
+        ecc_errors=of_card.ecc_errors,
+        throttled=of_card.throttled,
         power_w=None if power_mw is None else power_mw / 1000,
         processes=None if running is None else tuple(map(_process, running)),
     )
 
 
 def _process(found: Any) -> GpuProcess:
-    try:
-        account = pwd.getpwuid(Path("/proc", str(found.pid)).stat().st_uid).pw_name
-    except (OSError, KeyError):
-        account = ""
+    folder, account, name = Path("/proc", str(found.pid)), "", ""
+    with suppress(OSError, KeyError):
+        name = (folder / "comm").read_text(errors="replace").strip()
+        account = f"uid {(uid := folder.stat().st_uid)}"  # as a container's user may stay
+        account = pwd.getpwuid(uid).pw_name
     used = found.usedGpuMemory
     return GpuProcess(
-        pid=found.pid, account=account, memory_mib=None if used is None else used >> 20
+        pid=found.pid, account=account, name=name, memory_mib=None if used is None else used >> 20
     )
 
 

@@ -14,6 +14,7 @@ import pynvml
 from agents.devices import nvml
 from agents.devices.base import Reading
 from agents.devices.real import READING_CARD
+from agents.devices.xids import Xids
 from agents.protocol import HEARTBEAT_S
 
 CARD_TIMEOUT_S = 5.0
@@ -24,7 +25,7 @@ class Sampler:
         pynvml.nvmlInit()
         self._driver = pynvml.nvmlSystemGetDriverVersion()
         self._count = pynvml.nvmlDeviceGetCount()
-        self._skip = skip
+        self._skip, self._xids = skip, Xids()
         self._threads: dict[int, threading.Thread] = {}
 
     def read(self) -> Reading:
@@ -32,7 +33,9 @@ class Sampler:
         cards = [answer for answer in answers.values() if isinstance(answer, nvml.Card)]
         groups = nvml.link_groups(cards)
         found = {
-            device.model_copy(update={"link_group": groups.get(card.pci_bus_id, "")}): sample
+            device.model_copy(update={"link_group": groups.get(card.pci_bus_id, "")}): (
+                sample.model_copy(update={"xids": self._xids.of(device.index)})
+            )
             for card in cards
             for device, sample in card.devices.items()
         }
@@ -52,17 +55,17 @@ class Sampler:
         answer: list[nvml.Card | str] = []
         if index not in self._threads or not self._threads[index].is_alive():
             print(f"{READING_CARD}{index}", flush=True)
-            self._threads[index] = threading.Thread(target=_read, args=(index, answer), daemon=True)
+            self._threads[index] = threading.Thread(target=self._read, args=(index, answer), daemon=True)
             self._threads[index].start()
             self._threads[index].join(CARD_TIMEOUT_S)
         return answer[0] if answer else "it does not answer"
 
-
-def _read(index: int, answer: list[nvml.Card | str]) -> None:
-    try:
-        answer.append(nvml.read_card(index))
-    except nvml.ERRORS as error:
-        answer.append(str(error))
+    def _read(self, index: int, answer: list[nvml.Card | str]) -> None:
+        try:
+            self._xids.watch(index)
+            answer.append(nvml.read_card(index))
+        except nvml.ERRORS as error:
+            answer.append(str(error))
 
 
 def main() -> None:

@@ -11,7 +11,8 @@ from django.shortcuts import get_object_or_404
 from django.utils.http import content_disposition_header
 from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import extend_schema
-from rest_framework import permissions, serializers
+from typing import Any
+from rest_framework import parsers, permissions, serializers
 from rest_framework.exceptions import NotFound
 from rest_framework.request import Request
 from rest_framework.response import Response
@@ -64,8 +65,17 @@ def download(
     )
 
 
+class Unread(parsers.BaseParser):
+    """Leaves the body to the view. With no parser at all, a browser's CSRF check would refuse it."""
+
+    media_type = "*/*"
+
+    def parse(self, stream: object, media_type: object = None, parser_context: object = None) -> Any:
+        return {}
+
+
 class SnapshotsView(APIView):
-    parser_classes = ()
+    parser_classes = (Unread,)
 
     @extend_schema(operation_id="snapshots_limits", responses=LimitsSerializer)
     def get(self, request: Request) -> Response:

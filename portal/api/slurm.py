@@ -1,6 +1,7 @@
 from rest_framework import viewsets
 
 from portal.api.conventions import AdminsWrite
+from portal.slurm import services
 from portal.slurm.models import SlurmName
 from portal.slurm.services import SlurmNameSerializer
 
@@ -12,3 +13,6 @@ class SlurmNameViewSet(viewsets.ModelViewSet[SlurmName]):
     serializer_class = SlurmNameSerializer
     permission_classes = (AdminsWrite,)
     lookup_value_regex = r"[0-9]{1,18}"
+
+    def perform_destroy(self, instance: SlurmName) -> None:
+        services.delete(instance)

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+from django.db import transaction
 from rest_framework import serializers
 
+from portal.audit.services import record
 from portal.control.models import SchedulerMemory, SchedulerOptions
 from portal.validation import StrictSerializer
 from portal.wakeups import wake_scheduler
@@ -33,6 +35,8 @@ def choose(data: object) -> str:
     choice = ChoiceSerializer(data=data)
     choice.is_valid(raise_exception=True)
     name: str = choice.validated_data["policy"]
-    SchedulerOptions.objects.update_or_create(pk=1, defaults={"policy": name})
+    with transaction.atomic():
+        record("scheduler", "policy", {"policy": status().policy}, {"policy": name})
+        SchedulerOptions.objects.update_or_create(pk=1, defaults={"policy": name})
     wake_scheduler()
     return name

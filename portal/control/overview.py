@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from statistics import fmean
@@ -24,8 +25,11 @@ from portal.speeds.queries import server_speeds
 from portal.telemetry import history, live
 from scheduler import fragmentation
 from scheduler.ledger import Ledger
+from scheduler.model import Window
+from portal.reservations import queries as reservations
 
 FRESH_S = 2
+STATES = "free, held, reserved, occupied, drained, faulty, missing, quarantined or unreachable"
 STALLED_AFTER = timedelta(seconds=30)
 
 
@@ -46,14 +50,15 @@ class GpuView:
     memory_mib: int | None
     is_mig: bool
     link_group: str
-    state: str  # free, held, missing, quarantined or unreachable
+    state: str  # one of STATES
+    note: str  # why it is out of service
     holder: Holder | None
     stranded: fragmentation.Stranded | None
     sample: Sample = field(repr=False)  # the version, a hash of reprs, ignores live values
 
     @property
     def is_faulty(self) -> bool:
-        return self.state in ("missing", "quarantined")
+        return self.state in ("missing", "quarantined", "faulty")
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,7 @@ class NodeView:
     free_memory_mib: int
     problem: str
     unknown_workers: int
+    out_because: str
     speed: ServerSpeed | None
     gpus: tuple[GpuView, ...]
 
@@ -160,7 +166,7 @@ def build() -> Overview:
     state, _ = snapshot.load(nodes, now, usage={}, with_speeds=False)
     found, rooms = fragmentation.measure(state, snapshot.policy()), Ledger.free(state).rooms
     holders, samples = holders_by_gpu(), live.latest(node.pk for node in nodes)
-    speeds = server_speeds()
+    speeds, reserved = server_speeds(), reserved_gpus(state.windows)
     views = tuple(
         NodeView(
             name=node.name,
@@ -173,6 +179,7 @@ def build() -> Overview:
             free_memory_mib=rooms[node.name].memory_mib if node.name in rooms else 0,
             problem=node.problem,
             unknown_workers=node.unknown_workers,
+            out_because=node.fault or node.drain_reason,
             speed=speeds.get(node.name),
             gpus=tuple(
                 gpu_view(
@@ -180,6 +187,7 @@ def build() -> Overview:
                     gpu,
                     holders.get(gpu.pk),
                     samples.get(gpu.uuid),
+                    reserved.get(gpu.uuid, ""),
                     found.stranded.get(gpu.uuid),
                 )
                 for gpu in node.gpus.all()
@@ -211,21 +219,35 @@ def holders_by_gpu() -> dict[int, Holder]:
     }
 
 
+def reserved_gpus(windows: Iterable[Window] | None = None) -> dict[str, str]:
+    """For what each is reserved now."""
+    now = timezone.now()
+    coming = reservations.windows(now) if windows is None else windows
+    return {uuid: w.label for w in coming if w.start <= now.timestamp() for uuid in w.gpus}
+
+
 def gpu_view(
     node: Node,
     gpu: Gpu,
     holder: Holder | None,
     sample: Sample | None,
+    reserved_for: str,
     stranded: fragmentation.Stranded | None = None,
 ) -> GpuView:
-    if gpu.missing_since:
-        state = "missing"
-    elif gpu.quarantined_for:
-        state = "quarantined"
-    elif holder:
-        state = "held"
-    else:
-        state = "free" if node.state == NodeState.ONLINE else "unreachable"
+    states = {
+        "missing": gpu.missing_since,
+        "quarantined": gpu.quarantined_for,
+        "faulty": gpu.fault,
+        "held": holder,
+        "unreachable": node.state != NodeState.ONLINE,
+        "drained": gpu.drain_reason or node.is_out,
+        "occupied": gpu.outsiders,
+        "reserved": reserved_for,
+        "free": True,
+    }
+    state = next(name for name, applies in states.items() if applies)
+    outside = "A process that no job started is on it." if gpu.outsiders else ""
+    note = gpu.fault or gpu.drain_reason or outside or (reserved_for and f"For {reserved_for}.")
     return GpuView(
         *(
             gpu.uuid,
@@ -236,7 +258,7 @@ def gpu_view(
             bool(gpu.parent_uuid),
             gpu.link_group,
         ),
-        *(state, holder, stranded, sample or Sample()),
+        *(state, note, holder, stranded, sample or Sample()),
     )
 
 

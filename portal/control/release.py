@@ -5,10 +5,9 @@ from datetime import datetime
 
 from django.db import transaction
 
-from portal.control.verdict import cancelled
 from portal.jobs import dependencies, services, sweeps
 from portal.jobs.models import PLACED, Job, State
-from portal.jobs.transitions import move_tasks
+from portal.jobs.transitions import cancelled, move_tasks
 from portal.wakeups import wake_scheduler
 
 logger = logging.getLogger(__name__)

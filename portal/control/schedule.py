@@ -16,6 +16,7 @@ from portal.inventory import queries as inventory
 from portal.inventory.models import Node
 from portal.jobs.models import Attempt, GpuClaim, Job, State, Worker
 from portal.jobs.transitions import move
+from portal.reservations import queries as reservations
 from portal.speeds import recording
 from portal.telemetry.usage import decayed_usage
 from scheduler import invariants, words
@@ -47,7 +48,7 @@ def schedule(now: datetime) -> set[int]:
     state, unreadable = snapshot.load(nodes, now, decayed_usage(now, policy))
     plan, throwing = _decide_despite_bad_jobs(state, policy)
     with transaction.atomic():
-        touched = _apply(plan, _with_locked_caps(state, plan), nodes, now)
+        touched = _apply(plan, _with_locked_caps(state, plan, now), nodes, now)
         _park([*unreadable, *throwing], now)
         _write_reasons(plan, now)
         if plan.memory != state.memory or plan.solver_runs:
@@ -84,22 +85,24 @@ def _throwing(state: Snapshot, policy: Policy) -> list[int]:
     return []
 
 
-def _with_locked_caps(state: Snapshot, plan: Plan) -> Snapshot:
+def _with_locked_caps(state: Snapshot, plan: Plan, now: datetime) -> Snapshot:
     """An admin who lowers a cap now either comes before these starts, or waits for them."""
     starting = {start.job for start in plan.starts}
     jobs = [job for job in state.queue if job.id in starting]
     users = User.objects.filter(username__in={job.user for job in jobs})
     teams = Team.objects.filter(name__in={job.team for job in jobs})
-    user_caps = {
-        u.username: u.max_gpus
-        for u in users.select_for_update(no_key=True)
-        if u.max_gpus is not None
-    }
+    owners = list(users.select_for_update(no_key=True))
     capped = {
-        t.name: replace(state.team(t.name), max_gpus=t.max_gpus)
+        t.name: replace(state.team(t.name), max_gpus=t.max_gpus, max_by_type=t.max_by_type)
         for t in teams.select_for_update(no_key=True)
     }
-    return replace(state, teams={**state.teams, **capped}, user_caps=user_caps)
+    return replace(
+        state,
+        teams={**state.teams, **capped},
+        user_caps={u.username: u.max_gpus for u in owners if u.max_gpus is not None},
+        users={u.username: replace(state.user(u.username), max_by_type=u.max_by_type) for u in owners},
+        windows=reservations.windows(now) if jobs else (),
+    )
 
 
 def _apply(plan: Plan, state: Snapshot, nodes: list[Node], now: datetime) -> set[int]:
@@ -121,17 +124,17 @@ def _apply(plan: Plan, state: Snapshot, nodes: list[Node], now: datetime) -> set
             _park([start.job], now)
     for stop in plan.stops:
         if stop.job not in refused:
-            touched.update(_preempt(stop, now))
+            touched.update(preempt(stop.job, stop.text, now))
     return touched
 
 
-def _preempt(stop: Stop, now: datetime) -> list[int]:
+def preempt(pk: int, why: str, now: datetime) -> list[int]:
     """Returns the nodes that must signal it."""
-    job = Job.objects.select_for_update(no_key=True).defer("stored_payload").get(pk=stop.job)
+    job = Job.objects.select_for_update(no_key=True).defer("stored_payload").get(pk=pk)
     if job.state not in (State.STARTING, State.RUNNING):
         return []  # cancelled meanwhile
-    move(job, State.STOPPING, Reason("preempted", stop.text), now)
-    job.attempts.filter(ended_at=None).update(stop_requested_at=now, preempted_because=stop.text)
+    move(job, State.STOPPING, Reason("preempted", why), now)
+    job.attempts.filter(ended_at=None).update(stop_requested_at=now, preempted_because=why)
     workers = Worker.objects.filter(attempt__job=job, ended_at=None)
     return list(workers.values_list("node", flat=True))
 

@@ -9,10 +9,10 @@ from django.db import transaction
 from django.db.models import Q
 
 from agents import protocol
-from portal.control.verdict import Verdict, cancelled, judge
+from portal.control.verdict import Verdict, judge
 from portal.inventory.models import SILENT_AFTER, Gpu, NodeState
 from portal.jobs.models import Attempt, GpuClaim, Job, JobEvent, Outcome, State, Worker
-from portal.jobs.transitions import move
+from portal.jobs.transitions import cancelled, move
 from portal.speeds import recording
 from scheduler import words
 from scheduler.model import Reason
@@ -195,7 +195,7 @@ class _Settlement:
             return None
         if verdict.outcome == Outcome.PREEMPTED:
             return Reason("preempted", f"{verdict.reason.text} It is queued again."), None
-        if verdict.outcome == Outcome.REQUEUED or self._requeues_when_lost(verdict):
+        if verdict.outcome == Outcome.REQUEUED or self._is_the_nodes_fault(verdict):
             text = f"{verdict.reason.text} It is queued again."
             return Reason("requeued", text), self.now + REQUEUE_PAUSE
         if verdict.outcome not in RETRIED:
@@ -209,7 +209,11 @@ class _Settlement:
         text = f"{verdict.reason.text} Retry {spent} of {retries} follows."
         return Reason("retrying", text), self.now + pause
 
-    def _requeues_when_lost(self, verdict: Verdict) -> bool:
+    def _is_the_nodes_fault(self, verdict: Verdict) -> bool:
+        """And the job has agreed to be run again."""
+        if verdict.outcome == Outcome.FAILED and self.job.resources.interruptible:
+            gpus = Gpu.objects.filter(claims__worker__attempt=self.attempt)
+            return gpus.exclude(fault="", missing_since=None).exists()
         batch = self.job.payload.batch if verdict.outcome == Outcome.LOST else None
         return bool(batch and batch.requeue)
 

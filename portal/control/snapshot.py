@@ -12,6 +12,8 @@ from django.conf import settings
 from django.db.models import Q, QuerySet
 from django.utils import timezone
 
+from portal.accounting import budgets
+from portal.reservations import queries as reservations
 from portal.accounts.models import Team, User
 from portal.control.models import SchedulerMemory, SchedulerOptions
 from portal.inventory import queries as inventory
@@ -91,6 +93,7 @@ def load(
     users = {
         pk: (name, cap) for pk, name, cap in User.objects.values_list("pk", "username", "max_gpus")
     }
+    spent = {budget.holder for budget in budgets.current(now) if not budget.left}
     servers = speeds.server_speeds()
     queue, running, unreadable = _jobs(now, with_speeds)
     snapshot = model.Snapshot(
@@ -102,7 +105,9 @@ def load(
         ),
         queue=tuple(queue),
         running=tuple(running),
-        teams={team.name: team.for_scheduler() for team in teams.values()},
+        teams={team.name: as_team(team, team in spent) for team in teams.values()},
+        users={user.username: as_user(user, user in spent) for user in users_with_limits()},
+        windows=reservations.windows(now),
         user_caps={name: cap for name, cap in users.values() if cap is not None},
         usage={
             (teams[team].name, users[user][0]): seconds
@@ -113,6 +118,18 @@ def load(
         memory=SchedulerMemory.read(),
     )
     return snapshot, unreadable
+
+
+def as_team(team: Team, out_of_budget: bool = False) -> model.Team:
+    return replace(team.for_scheduler(), max_by_type=team.max_by_type, out_of_budget=out_of_budget)
+
+
+def as_user(user: User, out_of_budget: bool = False) -> model.User:
+    return model.User(user.guaranteed_gpus, user.max_by_type, out_of_budget)
+
+
+def users_with_limits() -> QuerySet[User]:
+    return User.objects.exclude(guaranteed_gpus=0, max_by_type={}, monthly_budget=None)
 
 
 def _jobs(now: datetime, with_speeds: bool) -> tuple[list[model.Job], list[model.Run], list[int]]:

@@ -10,10 +10,13 @@ from django.db.models import F
 from django.utils import timezone
 
 from agents.logs import UNCAPPED
-from agents.protocol import Assignment, Desired, Progress, Report, WorkerReport
+from agents.protocol import Assignment, Desired, Progress, Report, Sample, WorkerReport
+from portal.health import faults
+from portal.health.inspector import Inspector
+from portal.telemetry.meter import Meter
 from portal.control import launches
 from portal.inventory import services as inventory
-from portal.inventory.models import Gpu, Node
+from portal.inventory.models import ClusterOptions, Gpu, Node
 from portal.jobs.models import GpuClaim, JobEvent, Worker
 from portal.speeds import recording
 from portal.telemetry import live
@@ -46,7 +49,10 @@ class Session:
         self._reported: tuple[WorkerReport, ...] = ()
         self._ranks: dict[str, tuple[int, int]] = {}  # with their attempts
         self._progress: dict[str, tuple[Progress, float, float]] = {}  # stored; first and last when
-        self._gpus: set[str] = set()
+        self._gpus: dict[str, Gpu] = {}
+        self._claims: dict[str, tuple[int, datetime]] = {}  # with their starts, by GPU
+        self._options = ClusterOptions()
+        self._meter, self._inspector = Meter(node.pk), Inspector()
         self._read_at = float("-inf")
 
     def receive(self, report: Report) -> Desired:
@@ -58,14 +64,13 @@ class Session:
         self._store_logs(report)
         self._store_progress(report)
         news = [seen for worker in report.workers if (seen := self._news_of(worker))]
+        if any(seen.ended_at for seen in news):
+            self._meter.store()
         if news or report.inventory:
             self._store(report, news)
             self._reread()
         if report.samples is not None:
-            samples = {
-                uuid: sample for uuid, sample in report.samples.items() if uuid in self._gpus
-            }
-            live.record(self.node_id, samples, time.time())
+            self._take_samples({k: v for k, v in report.samples.items() if k in self._gpus})
         return self._desired()
 
     def refresh(self) -> Desired | None:
@@ -75,6 +80,13 @@ class Session:
 
     def close(self) -> None:
         self._node.update(connected_at=None)
+        self._meter.store()
+
+    def _take_samples(self, samples: dict[str, Sample]) -> None:
+        now = timezone.now()
+        live.record(self.node_id, samples, time.time())
+        self._meter.add(samples, self._claims, now, self._options)
+        self._inspector.inspect(self._gpus.values(), samples, self._claims, now, self._options)
 
     def _store_logs(self, report: Report) -> None:
         chunks = [(chunk, log_of, settings.LOG_CAP_BYTES) for chunk in report.logs]
@@ -124,7 +136,7 @@ class Session:
             if node is None:
                 raise SupersededError
             if report.inventory:
-                _tell_owners(inventory.record_inventory(node, report.boot_id, report.inventory))
+                faults.tell_of_missing(inventory.record_inventory(node, report.boot_id, report.inventory))
             for seen in news:
                 Worker.objects.filter(key=seen.key, node=node, ended_at=None).update(
                     started_at=when(seen.started_at),
@@ -146,7 +158,11 @@ class Session:
         self._stored = {key: seen for key, seen in self._stored.items() if key in self._open}
         self._ranks = {worker.key: (worker.attempt_id, worker.rank) for worker in workers}
         self._progress = {key: seen for key, seen in self._progress.items() if key in self._open}
-        self._gpus = set(node.gpus.values_list("uuid", flat=True))
+        self._gpus = {gpu.uuid: gpu for gpu in node.gpus.all()}
+        claims = GpuClaim.objects.filter(worker__in=list(workers), ended_at=None)
+        rows = claims.values_list("gpu__uuid", "pk", "started_at")
+        self._claims = {uuid: (pk, started_at) for uuid, pk, started_at in rows}
+        self._options = ClusterOptions.current()
         self._read_at = time.monotonic()
         unknown = sum(
             not worker.ended_at and worker.key not in self._open for worker in self._reported
@@ -170,9 +186,3 @@ class Session:
 
 def note_heartbeats(node_ids: set[int]) -> None:
     Node.objects.filter(pk__in=node_ids).update(last_seen_at=timezone.now())
-
-
-def _tell_owners(missing: list[Gpu]) -> None:
-    for claim in GpuClaim.objects.filter(gpu__in=missing, ended_at=None):
-        text = f"GPU {claim.gpu.index} of {claim.gpu.node} stopped answering. The job runs on."
-        JobEvent.objects.create(job_id=claim.worker.attempt.job_id, at=timezone.now(), text=text)

@@ -1,10 +1,21 @@
+import logging
 import time
+
+from django.core.cache import cache
+from django.utils import timezone
+from portal.accounting import budgets, pruning
+from portal.background import Chore
+from portal.health import failing, idling
 
 from portal import celery, wakeups
 from portal.celery import app
 from portal.control import overview, tick
 from portal.inventory.models import Node
 from portal.telemetry import history
+
+logger = logging.getLogger(__name__)
+
+PRUNE_EVERY_S = 3600
 
 
 @app.task(name=celery.TICK)
@@ -23,3 +34,26 @@ def publish() -> None:
 def roll_up() -> None:
     nodes = Node.objects.filter(retired_at=None).values_list("pk", flat=True)
     history.roll_up([history.CLUSTER, *map(history.node_source, nodes)], time.time())
+
+
+def watch() -> None:
+    """What no report sets off, but only the passing of time."""
+    for check in (idling.check, failing.check, budgets.count):
+        try:
+            check(timezone.now())
+        except Exception:
+            logger.exception("A check failed; the others go on")
+
+
+def prune() -> None:
+    pruning.prune(timezone.now())
+
+
+_watching = Chore(watch)
+_pruning = Chore(prune, lambda: cache.add("pruned", True, PRUNE_EVERY_S))
+
+
+@app.task(name=celery.WATCH)
+def start_watching() -> None:
+    _watching.start()
+    _pruning.start()

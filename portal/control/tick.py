@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 from django.utils import timezone
 
 from portal import bus, wakeups
+from portal.control.evict import evict
 from portal.control.lock import tick_lock
 from portal.control.models import Pulse
 from portal.control.release import release
@@ -24,6 +25,7 @@ def tick() -> bool:
             now = timezone.now()
             _tell(settle(now, watching_since=_note_pulse(now)))
             release(timezone.now())
+            _tell(evict(timezone.now()))
             _tell(schedule(timezone.now()))
     return held
 

@@ -7,6 +7,7 @@ from datetime import datetime
 
 from gpuyard.units import format_duration
 from portal.jobs.models import Attempt, Job, Outcome, Worker
+from portal.jobs.transitions import cancelled
 from scheduler import words
 from scheduler.model import Reason
 
@@ -45,10 +46,6 @@ def judge(job: Job, attempt: Attempt, workers: Sequence[Worker]) -> Verdict | No
         reason = Reason("preempted", attempt.preempted_because)
         found.append(Verdict(attempt.stop_requested_at, Outcome.PREEMPTED, reason, code))
     return min(found, key=lambda verdict: verdict.at, default=None)
-
-
-def cancelled(job: Job) -> Reason:
-    return Reason("cancelled", f"Cancelled by {job.cancelled_by}.")
 
 
 def _failure(job: Job, worker: Worker) -> Verdict | None:

@@ -9,6 +9,7 @@ from django.db.models import Max
 from django.utils import timezone
 
 from portal.accounts.models import Team, User
+from portal.audit.models import Entry
 from portal.control import snapshot
 from portal.inventory.models import SILENT_AFTER, Node
 from portal.jobs.models import JobEvent
@@ -21,6 +22,7 @@ def version() -> str:
     heard = Node.objects.filter(retired_at=None, last_seen_at__gt=timezone.now() - SILENT_AFTER)
     facts = (
         JobEvent.objects.aggregate(last=Max("id")),
+        Entry.objects.aggregate(last=Max("id")),
         list(heard.order_by("pk").values_list("pk", "connected_at", "rack")),
         list(Team.objects.order_by("pk").values_list()),
         list(User.objects.exclude(max_gpus=None).order_by("pk").values_list("pk", "max_gpus")),

@@ -1,4 +1,5 @@
 from datetime import timedelta
+from zoneinfo import ZoneInfo
 
 from django.db import models
 from django.utils import timezone
@@ -29,7 +30,23 @@ class NodeOptions(models.Model):
         abstract = True
 
 
-class Node(NodeOptions):
+class Serviceable(models.Model):
+    """Why it takes no new jobs. Both stand until an admin returns it to service."""
+
+    fault = models.TextField(blank=True)
+    drain_reason = models.CharField(max_length=200, blank=True)
+    out_since = models.DateTimeField(null=True)
+    resumed_at = models.DateTimeField(null=True)
+
+    class Meta:
+        abstract = True
+
+    @property
+    def is_out(self) -> bool:
+        return bool(self.fault or self.drain_reason)
+
+
+class Node(NodeOptions, Serviceable):
     name = models.CharField(max_length=64, unique=True, validators=[validate_name])
     local = models.BooleanField(default=False)  # served by `gpuyard-server up`
     token_digest = models.CharField(max_length=64, unique=True, null=True)
@@ -83,7 +100,7 @@ class Node(NodeOptions):
         return "" if self.local or self.trusted or self.agent_is_root else self.agent_account
 
 
-class Gpu(models.Model):
+class Gpu(Serviceable):
     """A whole GPU or a MIG instance."""
 
     uuid = models.CharField(max_length=128, unique=True)
@@ -99,16 +116,60 @@ class Gpu(models.Model):
         max_length=32, blank=True
     )  # the worker that may be left on it
     removed = models.BooleanField(default=False)  # gone for good; the row stays for its claims
+    outsiders = models.JSONField(default=list)  # each with `pid`, `account` and `name`
+    outsiders_since = models.DateTimeField(null=True)
+    allowed_pids = models.JSONField(default=list)  # outsiders that an admin has let be
+    # What has been acted on, since the agent repeats it.
+    xid_seen_at = models.FloatField(default=0)
+    ecc_errors_seen = models.BigIntegerField(default=0)
 
     class Meta:
         ordering = ("node_id", "index", "id")
 
+    def __str__(self) -> str:
+        return f"GPU {self.index} of {self.node}"
+
     @property
     def in_service(self) -> bool:
-        return not (self.missing_since or self.quarantined_for or self.removed)
+        return not (self.missing_since or self.quarantined_for or self.removed or self.is_out or self.outsiders)
 
 
 class JoinToken(NodeOptions):
     digest = models.CharField(max_length=64, unique=True)
     created_by = models.ForeignKey(User, models.SET_NULL, null=True)
     expires_at = models.DateTimeField()
+
+
+def desktop_programs() -> list[str]:
+    desktops = ["Xorg", "Xwayland", "gnome-shell", "gnome-remote-desktop-daemon", "kwin_wayland"]
+    return [*desktops, "nv-hostengine", "nvidia-cuda-mps-server"]
+
+
+class ClusterOptions(models.Model):
+    """At most one row: what admins have chosen for the whole cluster."""
+
+    time_zone = models.CharField(max_length=64, default="UTC")
+    prices = models.JSONField(default=dict)  # of a GPU-hour, by type
+    idle_after_s = models.PositiveIntegerField(null=True, default=1800)
+    idle_below_percent = models.FloatField(default=2.0)
+    reclaim_after_s = models.PositiveIntegerField(null=True)
+    allowed_outsiders = models.JSONField(default=desktop_programs)  # programs and accounts
+    keep_logs_days = models.PositiveIntegerField(null=True, default=180)
+
+    def __str__(self) -> str:
+        return "the cluster's options"
+
+    @classmethod
+    def current(cls) -> "ClusterOptions":
+        return cls.objects.first() or cls(pk=1)
+
+    @classmethod
+    def locked(cls) -> "ClusterOptions":
+        return cls.objects.select_for_update(no_key=True).get_or_create(pk=1)[0]
+
+    @property
+    def zone(self) -> ZoneInfo:
+        return ZoneInfo(self.time_zone)
+
+    def price(self, gpu_type: str) -> float:
+        return float(self.prices.get(gpu_type, 1))

@@ -6,6 +6,7 @@ from datetime import timedelta
 from django.db import transaction
 from django.db.models import F
 from django.utils import timezone
+from rest_framework import serializers
 from rest_framework.exceptions import AuthenticationFailed
 from rest_framework.serializers import ValidationError
 
@@ -13,6 +14,8 @@ from agents.protocol import Device, Inventory
 from portal import bus
 from portal.accounts import tokens
 from portal.accounts.models import User
+from portal.audit.services import changing, record
+from portal.validation import StrictSerializer
 from portal.inventory.models import Gpu, JoinToken, Node, NodeState
 from portal.wakeups import wake_scheduler
 
@@ -30,6 +33,7 @@ def invite(admin: User, rack: str = "", trusted: bool = False) -> tuple[JoinToke
         created_by=admin,
         expires_at=timezone.now() + JOIN_WITHIN,
     )
+    record("node invitation", str(invitation.pk), {}, {"rack": rack, "trusted": trusted})
     return invitation, secret
 
 
@@ -67,25 +71,65 @@ def node_for(secret: str) -> Node | None:
 
 def set_options(node: Node, **options: object) -> None:
     """Only the fields given, since the agent writes the others."""
-    Node.objects.filter(pk=node.pk).update(**options)
+    with changing("node", node, *options):
+        Node.objects.filter(pk=node.pk).update(**options)
     node.refresh_from_db()
     wake_scheduler()
 
 
 def retire(node: Node) -> None:
     """Revoke its token and give up on its jobs. The admin vouches that they no longer run."""
-    Node.objects.filter(pk=node.pk, retired_at=None).update(
-        retired_at=timezone.now(), token_digest=None, connected_at=None, epoch=F("epoch") + 1
-    )
+    with changing("node", node, "retired_at"):
+        Node.objects.filter(pk=node.pk, retired_at=None).update(
+            retired_at=timezone.now(), token_digest=None, connected_at=None, epoch=F("epoch") + 1
+        )
     node.refresh_from_db()
     transaction.on_commit(lambda: bus.publish({bus.node_topic(node.pk): ""}))
     wake_scheduler()
 
 
 def clear_fault(gpu: Gpu) -> None:
-    """Lift a quarantine, or stop expecting a missing GPU back."""
-    Gpu.objects.filter(pk=gpu.pk).update(quarantined_for="")
-    Gpu.objects.filter(pk=gpu.pk, missing_since__isnull=False).update(removed=True)
+    """Lift a quarantine or a fault, or stop expecting a missing GPU back."""
+    with changing("GPU", gpu, "quarantined_for", "fault", "removed"):
+        Gpu.objects.filter(pk=gpu.pk).update(quarantined_for="", fault="", resumed_at=timezone.now())
+        Gpu.objects.filter(pk=gpu.pk, missing_since__isnull=False).update(removed=True)
+    wake_scheduler()
+
+
+class DrainSerializer(StrictSerializer):
+    reason = serializers.CharField(max_length=200, help_text="Every member sees it.")
+
+
+def drain(device: Node | Gpu, data: object) -> None:
+    """Its jobs run on, and it gets no new ones. Raises ValidationError."""
+    wish = DrainSerializer(data=data)
+    wish.is_valid(raise_exception=True)
+    _set_service(device, drain_reason=wish.validated_data["reason"], out_since=timezone.now())
+
+
+def resume(device: Node | Gpu) -> None:
+    _set_service(device, drain_reason="", fault="", out_since=None, resumed_at=timezone.now())
+
+
+def mark_faulty(device: Node | Gpu, fault: str) -> bool:
+    """False if it has a fault already, which then stands."""
+    return _set_service(device, only_if={"fault": ""}, fault=fault, out_since=timezone.now())
+
+
+def _set_service(
+    device: Node | Gpu, only_if: dict[str, str] | None = None, **values: object
+) -> bool:
+    with changing("node" if isinstance(device, Node) else "GPU", device, "fault", "drain_reason"):
+        changed = type(device).objects.filter(pk=device.pk, **only_if or {}).update(**values)
+    wake_scheduler()
+    return bool(changed)
+
+
+def allow_outsiders(gpu: Gpu) -> None:
+    """Those that are on it now. It is handed out again, beside them."""
+    pids = [*gpu.allowed_pids, *(process["pid"] for process in gpu.outsiders)]
+    with changing("GPU", gpu, "allowed_pids"):
+        Gpu.objects.filter(pk=gpu.pk).update(allowed_pids=pids, outsiders=[], outsiders_since=None)
     wake_scheduler()
 
 

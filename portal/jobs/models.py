@@ -89,6 +89,7 @@ class Job(models.Model):
     request_digest = models.CharField(max_length=64, blank=True)
     cancel_requested_at = models.DateTimeField(null=True)
     cancelled_by = models.ForeignKey(User, models.PROTECT, null=True, related_name="+")
+    cancelled_for_idling = models.BooleanField(default=False)
     snapshot = models.ForeignKey(Snapshot, models.SET_NULL, null=True, related_name="jobs")
 
     # A sweep is a job that never runs itself. Its tasks store only what differs from it.
@@ -231,9 +232,13 @@ class Attempt(models.Model):
     ended_at = models.DateTimeField(null=True)
     outcome = models.CharField(max_length=16, choices=Outcome, null=True)
     exit_code = models.IntegerField(null=True)
+    is_pruned = models.BooleanField(default=False)  # its logs and outputs were deleted for age
 
     class Meta:
         ordering = ("job_id", "number")
+        indexes: ClassVar = [
+            models.Index(fields=["ended_at"], condition=Q(is_pruned=False), name="not_pruned")
+        ]
         constraints: ClassVar = [
             models.UniqueConstraint(fields=["job", "number"], name="one_attempt_a_number"),
             models.UniqueConstraint(

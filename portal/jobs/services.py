@@ -10,9 +10,10 @@ from rest_framework.exceptions import APIException
 from rest_framework.serializers import ValidationError
 
 from portal.accounts.models import User
-from portal.jobs import dependencies, submission, sweeps
+from portal.jobs import dependencies, limits, submission, sweeps
 from portal.jobs.models import Job, JobEvent, State, Sweep
-from portal.jobs.transitions import move
+from portal.jobs.transitions import cancelled, move
+from portal.audit.services import record
 from portal.wakeups import wake_scheduler
 from scheduler import words
 from scheduler.model import Reason
@@ -39,6 +40,7 @@ def submit(user: User, data: object, idempotency_key: str = "") -> Job:
     job.reason_code, job.reason_text = reason.code, reason.text
     try:
         with transaction.atomic():
+            limits.check_queue(job, lock=True)
             job.save()
             if job.is_sweep:
                 sweeps.create_tasks(job)
@@ -47,7 +49,7 @@ def submit(user: User, data: object, idempotency_key: str = "") -> Job:
                 job=job, at=job.submitted_at, state=job.state, text=f"Submitted by {user}."
             )
             wake_scheduler()
-    except IntegrityError:
+    except (IntegrityError, ValidationError):  # a repeat may have filled the queue just now
         if earlier := _earlier(user, idempotency_key, digest):
             return earlier
         raise
@@ -85,13 +87,17 @@ def run_again(job: Job, idempotency_key: str = "") -> Job:
 
 
 @transaction.atomic
-def cancel(job: Job, by: User) -> None:
+def cancel(job: Job, by: User | None, for_idling: bool = False) -> None:
     """A sweep's tasks follow at the next tick, which alone may lock many of them at once."""
     job = Job.objects.select_for_update(no_key=True).get(pk=job.pk)
     if job.has_ended or job.cancel_requested_at:
         return
-    now, reason = timezone.now(), Reason("cancelled", f"Cancelled by {by}.")
-    Job.objects.filter(pk=job.pk).update(cancel_requested_at=now, cancelled_by=by)
+    now = timezone.now()
+    job.cancel_requested_at, job.cancelled_by, job.cancelled_for_idling = now, by, for_idling
+    job.save(update_fields=["cancel_requested_at", "cancelled_by", "cancelled_for_idling"])
+    reason = cancelled(job)
+    if by and by != job.owner and not job.parent_id:
+        record("job", str(job.pk), {"state": job.state}, {"state": State.CANCELLED})
     if job.is_sweep:
         move(job, State.STOPPING, reason, now, hold="")
     elif job.state == State.QUEUED:

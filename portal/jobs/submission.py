@@ -11,7 +11,7 @@ from rest_framework.serializers import ValidationError
 from agents import protocol
 from portal.accounts.models import Team, User
 from portal.inventory import queries as inventory
-from portal.jobs import dependencies, sweeps
+from portal.jobs import dependencies, limits, sweeps
 from portal.jobs.fields import SubmissionSerializer
 from portal.jobs.models import Job, Snapshot
 from portal.jobs.spec import Payload, Resources, field_names
@@ -75,7 +75,8 @@ def _with_lines(detail: Any, translation: Translation) -> dict[str, Any]:
 
 
 def _checked(user: User, values: dict[str, Any], translation: Translation | None) -> Checked:
-    _check_time_limit(values)
+    team = _team(user, values.get("team"))
+    limits.apply_longest_run(values, user, team)
     _check_warning(values)
     if values.get("resumable"):
         values["interruptible"] = True
@@ -85,7 +86,7 @@ def _checked(user: User, values: dict[str, Any], translation: Translation | None
     payload = Payload(**_part(values, Payload))
     job = Job(
         owner=user,
-        team=_team(user, values.get("team")),
+        team=team,
         given_name=values.get("name", ""),
         share_with_team=values.get("share_with_team", False),
         stored_resources=vars(resources),
@@ -95,6 +96,7 @@ def _checked(user: User, values: dict[str, Any], translation: Translation | None
     )
     sweeps.attach(job, values.get("array"), values.get("grid"))
     dependencies.check(job)
+    limits.check_queue(job)
     warnings = [*_admit(job), *_snapshot_warnings(payload, resources)]
     if translation:
         warnings = [*translation.asked.warnings, *warnings]
@@ -115,15 +117,6 @@ def _check_what_to_run(values: dict[str, Any]) -> None:
         raise ValidationError({"args": [text]})
     if values.get("sbatch") is not None and not values.get("script"):
         raise ValidationError({"sbatch": ["These flags go with a script."]})
-
-
-def _check_time_limit(values: dict[str, Any]) -> None:
-    if longest := settings.MAX_TIME_LIMIT_S:
-        limit = values.setdefault("time_limit_s", longest)
-        if limit is None or limit > longest:
-            raise ValidationError(
-                {"time_limit_s": [f"Jobs here may run for at most {longest:,} s."]}
-            )
 
 
 def _check_warning(attrs: dict[str, Any]) -> None:
@@ -176,7 +169,8 @@ def _admit(job: Job) -> list[str]:
     owner, team = job.owner, job.team
     cluster = model.Snapshot(
         nodes=inventory.for_scheduler(inventory.current_nodes()),
-        teams={team.name: model.Team(max_gpus=team.max_gpus)},
+        teams={team.name: model.Team(max_gpus=team.max_gpus, max_by_type=team.max_by_type)},
+        users={owner.username: model.User(max_by_type=owner.max_by_type)},
         user_caps={} if owner.max_gpus is None else {owner.username: owner.max_gpus},
     )
     wish = model.Job(0, team.name, owner.username, job.resources.request(owner.unix_account))

@@ -30,6 +30,12 @@ class IllegalTransitionError(Exception):
     pass
 
 
+def cancelled(job: Job) -> Reason:
+    if job.cancelled_for_idling:
+        return Reason("idle", f"Cancelled by {job.cancelled_by or 'gpuyard'}: its GPUs were idle.")
+    return Reason("cancelled", f"Cancelled by {job.cancelled_by}.")
+
+
 @transaction.atomic(savepoint=False)
 def move(
     job: Job, to: State, reason: Reason, at: datetime, detail: str = "", **changes: object

@@ -1,5 +1,8 @@
 """A job's event is marked in the transaction that makes it, so no crash loses its notice."""
 
+from collections.abc import Iterable
+
+from django.utils import timezone
 from django.conf import settings
 from django.db import transaction
 from django.db.models import QuerySet
@@ -83,3 +86,18 @@ def _last_words(job: Job) -> str:
         workers = workers.filter(rank=0)
     worker = workers.exclude(exit_code=0).order_by("ending_at").first() or workers.first()
     return logs.last_lines(logs.log_of(worker.key), LOG_LINES) if worker else ""
+
+
+def alert(users: Iterable[User], title: str, text: str, path: str, job: Job | None = None) -> None:
+    for user in set(users):
+        tell(Notice(user=user, event=Event.ALERT, title=title, text=text, path=path, job=job))
+
+
+def alert_admins(title: str, text: str) -> None:
+    alert(User.objects.filter(is_admin=True), title, text, "/attention/")
+
+
+def alert_owner(job: Job, title: str, text: str) -> None:
+    """Also in the job's timeline."""
+    JobEvent.objects.create(job=job, at=timezone.now(), text=text)
+    alert([job.owner], f"Job {job.pk} ({job.name}) {title}", text, job.get_absolute_url(), job)

@@ -6,6 +6,7 @@ from rest_framework.serializers import ValidationError
 
 from agents.injob.flags import Table
 from portal.accounts.models import Team
+from portal.audit.services import record
 from portal.inventory import queries as inventory
 from portal.slurm import options
 from portal.slurm.models import Kind, SlurmName
@@ -58,6 +59,19 @@ class SlurmNameSerializer(StrictSerializer, serializers.ModelSerializer[SlurmNam
     def save(self, **more: Any) -> Any:
         try:
             with transaction.atomic():
-                return super().save(**more)
+                before = _facts(self.instance) if self.instance else {}
+                row = super().save(**more)
+                record("Slurm name", f"{row.kind} {row.name}", before, _facts(row))
+                return row
         except IntegrityError:
             raise ValidationError({"name": ["This name has a meaning already."]}) from None
+
+
+@transaction.atomic
+def delete(row: SlurmName) -> None:
+    record("Slurm name", f"{row.kind} {row.name}", _facts(row), {})
+    row.delete()
+
+
+def _facts(row: Any) -> dict[str, object]:
+    return {name: getattr(row, name) for name in ("kind", "name", *MEANINGS[Kind.PARTITION])}

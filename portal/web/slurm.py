@@ -9,6 +9,7 @@ from django.views.decorators.http import require_POST
 
 from portal.accounts.models import Team
 from portal.inventory import queries as inventory
+from portal.slurm import services
 from portal.slurm.models import Kind, SlurmName
 from portal.slurm.services import SlurmNameSerializer
 from portal.web.common import SignedIn, admins_only, errors_into, posted, require, save
@@ -52,5 +53,5 @@ def names(request: SignedIn) -> HttpResponse:
 @require_POST
 @admins_only
 def delete(request: SignedIn, pk: int) -> HttpResponse:
-    get_object_or_404(SlurmName, pk=pk).delete()
+    services.delete(get_object_or_404(SlurmName, pk=pk))
     return redirect("slurm-names")

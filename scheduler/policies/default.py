@@ -65,14 +65,14 @@ class _Cycle:
         trial, free_gpus = self.trial, self.trial.free.free_gpus
         # Room only shrinks here, so a request that did not fit once is not tried again.
         live = {request for request in self._requests if self._could_use_free_gpus(request)}
-        barred: set[tuple[Request, str]] = set()  # firm jobs, by other teams' guarantees
+        barred: set[object] = set()  # by rules that bind one job, and not every job like it
         wanted = sum(request.least * self._requests[request] for request in live)
         window = trial.cluster.gpus
 
         def skip(job: Job) -> bool:
             if job.request not in live or self._is_out(job):
                 return True
-            return (job.request, job.team) in barred and trial.guarantees.is_firm(job)
+            return bool(barred) and self._standing(job) in barred
 
         for job in trial.shares.turns(self.order, skip) if live else ():
             request, options = job.request, self.options(job)
@@ -81,11 +81,25 @@ class _Cycle:
                 if not any(free_gpus.values()):
                     live = {request for request in live if not request.least}
             elif not any(trial.permits(job, o.gpus, o.gpu_type) for o in trial.options(job)):
-                barred.add((request, job.team))
+                barred.add(self._standing(job))
             elif not self._pass_over(job, options, press):
                 live.discard(request)
+            elif trial.windows.barring(job) and not trial.choose(job, trial.options(job)):
+                barred.add(self._standing(job))
             if not live or (window < 0 and not trial.uses("fill")):
                 break
+
+    def _standing(self, job: Job) -> object:
+        """Equal for jobs to which the same caps, guarantees and reservations apply."""
+        trial = self.trial
+        user = job.user if trial.caps.in_force else ""
+        return (
+            job.request,
+            job.team,
+            user,
+            trial.guarantees.is_firm(job),
+            trial.windows.barring(job),
+        )
 
     def _is_out(self, job: Job) -> bool:
         trial = self.trial

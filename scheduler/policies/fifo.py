@@ -10,9 +10,13 @@ def schedule(trial: Trial) -> None:
     first = None  # that cannot start
     for job in jobs:
         options = baselines.fixed(trial, job)
-        # A job that only an admin can help would otherwise block the queue for good.
-        is_held = not options or (job.id in trial.queued and options[0].gpus > trial.caps.room(job))
-        if not is_held and not deal.offer(job, options):
+        # A job that a cap or a reservation holds back would otherwise block the queue.
+        if job.id in trial.queued:
+            options = [o for o in options if trial.permits(job, o.gpus, o.gpu_type)]
+            options = (
+                options if not trial.windows.barring(job) or trial.choose(job, options) else []
+            )
+        if options and not deal.offer(job, options):
             first = job
             break
     for job in deal.apply(strict=True):

@@ -25,7 +25,7 @@ def simulate(
     rules: Rules,
     progress: Callable[[int, int], None] = lambda finished, total: None,
 ) -> Result:
-    empty = Snapshot(tuple(nodes), teams=trace.teams, user_caps=trace.user_caps)
+    empty = Snapshot(tuple(nodes), teams=trace.teams, user_caps=trace.user_caps, users=trace.users)
     world = World(empty, policy, rules.restart_cost_s, rules.stop_s)
     jobs = {job.id: job for job in _runnable(trace, empty, rules)}
     arrivals = sorted(jobs.values(), key=lambda job: (job.arrival_s, job.id), reverse=True)

@@ -45,12 +45,13 @@ def run_forward(
             life.work = life.done  # it is not coming back
         world.adopt(life, run, run.measured_at)
     starts: dict[int, Start] = {}
+    quiet_from = max([snapshot.now, *(window.end for window in snapshot.windows)])
     waiting, guessed = set(until_started), False
     while True:
         for start in world.schedule().starts:
             starts.setdefault(start.job, Start(world.now, guessed))
             waiting.discard(start.job)
-        if not waiting or not _may_change(world, snapshot.now):
+        if not waiting or not _may_change(world, quiet_from):
             return Future(starts, was_cut=False, is_busy=bool(world.running))
         if not may_go_on():
             return Future(starts, was_cut=True, is_busy=True)
@@ -66,5 +67,5 @@ def _life(job: Job) -> Life:
 
 
 def _may_change(world: World, since: float) -> bool:
-    """With no end in sight, timers alone are followed for a day."""
+    """With no end in sight, timers alone are followed for a day past the last reservation."""
     return world.next_end_at() < math.inf or world.next_event_at() < since + 86400

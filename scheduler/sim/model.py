@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from scheduler.model import Request, Team
+from scheduler.model import Request, Team, User
 from scheduler.speeds import Speeds
 
 
@@ -29,6 +29,7 @@ class Trace:
     skipped: int = 0  # rows that are valid but cannot be replayed
     teams: Mapping[str, Team] = field(default_factory=dict)
     user_caps: Mapping[str, int] = field(default_factory=dict)
+    users: Mapping[str, User] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

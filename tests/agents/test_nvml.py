@@ -5,7 +5,9 @@ import os
 import re
 from xml.etree import ElementTree
 
+import psutil
 import pytest
+from pathlib import Path
 
 from agents.devices.nvml import gpu_type
 from agents.devices.real import NvmlBackend
@@ -47,7 +49,7 @@ def test_every_field_is_read(driver):
     reading = read()
     (card,) = reading.devices
     assert (card.uuid, card.type, card.memory_mib, card.minor) == ("GPU-A", "a100", 81920, 1)
-    process = GpuProcess(pid=os.getpid(), account=own_account().pw_name, memory_mib=2048)
+    process = GpuProcess(pid=os.getpid(), account=own_account().pw_name, memory_mib=2048, name=psutil.Process().name())
     assert reading.samples["GPU-A"] == Sample(
         utilization=5, memory_used_mib=1024, temperature_c=40, power_w=61.5, processes=(process,)
     )
@@ -76,7 +78,7 @@ def test_a_card_that_supports_nothing_stays_usable(driver):
     driver.card("GPU-A", total=None, utilization=None, temperature=None, power_mw=None, pid=1)
     reading = read()
     assert (reading.devices[0].memory_mib, reading.problem) == (None, "")
-    assert reading.samples["GPU-A"] == Sample(processes=(GpuProcess(pid=1, account="root"),))
+    assert reading.samples["GPU-A"] == Sample(processes=(GpuProcess(pid=1, account="root", name=Path("/proc/1/comm").read_text().strip()),))
 
 
 @needs_stub
@@ -171,3 +173,22 @@ def test_what_twelve_real_cards_report_is_read(driver):
 )
 def test_a_model_is_named_as_people_ask_for_it(model, kind):
     assert gpu_type(model) == kind
+
+
+@needs_stub
+def test_xids_ecc_errors_and_hardware_slowdown_are_read_for_the_right_card(driver):
+    driver.card("GPU-A", ecc=0, throttle=0x4)  # at its power cap, as busy cards are
+    driver.card("GPU-B", ecc=2, throttle=0x48, xid=79)
+
+    async def once_the_event_is_in():
+        backend = NvmlBackend()
+        await backend.start()
+        while not backend.read({}).samples["GPU-B"].xids:
+            await asyncio.sleep(0.1)
+        return backend.read({}).samples.values()
+
+    samples = asyncio.run(once_the_event_is_in())
+    assert [([x.code for x in s.xids], s.ecc_errors, s.throttled) for s in samples] == [
+        ([], 0, False),
+        ([79], 2, True),
+    ]

@@ -6,6 +6,8 @@ import psutil
 import pytest
 
 from agents.protocol import Assignment
+import os
+from agents.protocol import GpuProcess, Sample
 from tests.agents.conftest import launch
 from tests.support.waiting import is_alive, wait_for
 
@@ -146,3 +148,11 @@ def test_a_new_boot_proves_a_worker_dead(node):
 def test_a_worker_that_the_journal_has_lost_is_not_started_again(node):
     node.want(Assignment(key=KEY))
     assert node.ended(KEY).cause == "lost"
+
+
+def test_a_process_on_a_gpu_is_an_outsider_unless_a_job_started_it(node):
+    key = node.start("(setsid sleep 99 & echo $!); sleep 99")
+    pids = int(wait_for(lambda: node.output(key))), os.getpid(), 2**22
+    sample = Sample(processes=tuple(GpuProcess(pid=pid) for pid in pids))
+    marked = node.workers.mark_outsiders({"g": sample})["g"].processes
+    assert [process.is_outside for process in marked] == [False, True, False]

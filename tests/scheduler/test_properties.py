@@ -8,8 +8,10 @@ from hypothesis import strategies as st
 
 from scheduler import admission, fragmentation, invariants
 from scheduler.cycle import decide
-from scheduler.model import POLICIES, Placement, Plan, Policy, Run, Stop, Team
+from scheduler.model import POLICIES, Placement, Plan, Policy, Run, Stop, Team, User, Window
+from scheduler.quota import Quotas
 from tests.scheduler.builders import (
+    NOW,
     after,
     cluster,
     held,
@@ -67,13 +69,29 @@ teams = st.builds(
     st.integers(0, 6),
     st.none() | st.integers(0, 12),
     st.dictionaries(TYPES, st.integers(1, 3), max_size=1),
+    st.dictionaries(TYPES, st.integers(0, 4), max_size=1),
+    st.sampled_from([False] * 9 + [True]),
 )
+users = st.builds(User, st.integers(0, 3), st.dictionaries(TYPES, st.integers(0, 4), max_size=1))
+
+
+@st.composite
+def windows(draw):
+    start, name = NOW + draw(st.sampled_from([-10, 500, 3000])), draw(st.sampled_from(["n0", "n1"]))
+    gpus = draw(st.sampled_from([2, 8]))
+    uuids = frozenset(f"{name}/{index}" for index in range(gpus))
+    whole = frozenset([name] if gpus == 8 else [])
+    return Window("no. 1", draw(st.sampled_from([None, "a"])), start, start + 2000, uuids, whole)
+
+
 clusters = st.builds(
     cluster,
     st.integers(1, 5).flatmap(lambda n: st.tuples(*(nodes(f"n{i}") for i in range(n)))),
     st.lists(jobs, min_size=1, max_size=15),
     teams=st.dictionaries(st.sampled_from("ab"), teams),
     user_caps=st.dictionaries(st.sampled_from("xyz"), st.integers(0, 8), max_size=1),
+    users=st.dictionaries(st.sampled_from("xyz"), users, max_size=1),
+    windows=st.lists(windows(), max_size=2).map(tuple),
 )
 # Between two rounds: the seconds that pass, which runs end, and the jobs that come.
 changes = st.tuples(
@@ -102,6 +120,16 @@ def assert_nothing_is_overcommitted(snapshot, held_slots):
         assert sum(slot.memory_mib for slot in there) <= host.memory_mib
 
 
+def assert_type_caps_hold(snapshot, runs):
+    kind_of = {gpu.uuid: gpu.type for host in snapshot.nodes for gpu in host.gpus}
+    for by, limits in (("team", snapshot.teams), ("user", snapshot.users)):
+        for name, limit in limits.items():
+            own = [slot for run in runs if getattr(run.job, by) == name for slot in run.slots]
+            gpus = Counter(kind_of[uuid] for slot in own for uuid in slot.gpus)
+            assert all(gpus[kind] <= cap for kind, cap in limit.max_by_type.items())
+            assert not (limit.out_of_budget and gpus)
+
+
 @settings(max_examples=EXAMPLES)
 @given(histories, policies)
 def test_no_gpu_is_claimed_twice_gangs_are_whole_and_caps_hold(history, policy):
@@ -121,6 +149,7 @@ def test_no_gpu_is_claimed_twice_gangs_are_whole_and_caps_hold(history, policy):
             assert snapshot.team(name).max_gpus is None or gpus <= snapshot.team(name).max_gpus
         for name, gpus in holdings(held_now, "user").items():
             assert gpus <= snapshot.user_caps.get(name, gpus)
+        assert_type_caps_hold(snapshot, now)
         assert sorted([*(start.job for start in made.starts), *made.waiting]) == sorted(jobs)
         assert all(re.search(r"\d", reason.text) for reason in made.waiting.values())
 
@@ -136,7 +165,7 @@ def test_no_eviction_is_without_consent_a_minimum_run_or_a_beneficiary(history):
             assert snapshot.now - run.started_at >= Policy().min_run_s
             assert stop.for_job in where(made)
             shares_a_node = where(made)[stop.for_job].keys() & {slot.node for slot in run.slots}
-            has_caps = snapshot.user_caps or snapshot.team(run.job.team).max_gpus is not None
+            has_caps = Quotas(snapshot).in_force
             assert shares_a_node or stop.for_job == stop.job or has_caps
 
 
@@ -173,6 +202,8 @@ def test_a_job_is_admitted_exactly_if_it_would_start_on_the_empty_cluster(snapsh
         replace(n, online=True, gpus=tuple(replace(gpu, in_service=True) for gpu in n.gpus))
         for n in snapshot.nodes
     )
+    plain = {name: replace(t, out_of_budget=False) for name, t in snapshot.teams.items()}
+    snapshot = replace(snapshot, windows=(), teams=plain)
     for wish in snapshot.queue:
         admitted = any(not admission.refusal(wish, n, snapshot) for n in wish.request.gpu_counts)
         alone = replace(snapshot, nodes=working, queue=(replace(wish, interruptible=True),))

@@ -52,7 +52,7 @@ def test_a_waiting_job_is_told_why_with_numbers(wish, running, code, text):
 def test_a_job_that_needs_a_silent_node_says_so():
     reason = layout([node("a", 4, online=False), node("b", 2)], job(4))
     assert reason.code == "out_of_service"
-    assert "4 suitable GPUs out of service (1 silent node)" in reason.text
+    assert "4 suitable GPUs out of service (1 silent or drained node)" in reason.text
 
 
 @pytest.mark.parametrize(

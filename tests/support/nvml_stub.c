@@ -7,10 +7,11 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { OK = 0, UNSUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, LOST = 15 };
+enum { OK = 0, UNSUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, TIMEOUT = 10, LOST = 15 };
 typedef unsigned long long u64;
 typedef struct { char legacy[16]; unsigned domain, bus, device, id, subsystem; char text[32]; } Pci;
 typedef struct { unsigned pid; u64 used; unsigned gpu_instance, compute_instance; } Process;
+typedef struct { long device; u64 kind, data; unsigned gpu_instance, compute_instance; } Event;
 
 static int load(long handle, const char *name, char *out, unsigned size) {
     char path[1024];
@@ -80,6 +81,28 @@ int nvmlDeviceGetMigDeviceHandleByIndex(long h, unsigned index, long *out) {
     *out = 100 * h + index;
     return load(*out, "uuid", uuid, sizeof uuid) == OK ? OK : NOT_FOUND;
 }
+
+int nvmlDeviceGetTotalEccErrors(long h, unsigned kind, unsigned counter, u64 *out) { return wide(h, "ecc", out); }
+int nvmlDeviceGetCurrentClocksThrottleReasons(long h, u64 *out) { return wide(h, "throttle", out); }
+
+#ifndef OLD_DRIVER
+static volatile char registered[100];
+int nvmlEventSetCreate(long *out) { *out = 1; return OK; }
+int nvmlDeviceRegisterEvents(long h, u64 kinds, long set) { registered[h] = kinds == 8; return OK; }
+
+/* The file "xid" is one event, and is removed when it is delivered. */
+int nvmlEventSetWait_v2(long set, Event *out, unsigned timeout_ms) {
+    char code[32], path[1024];
+    for (long h = 1; h < 100; h++) {
+        if (!registered[h] || load(h, "xid", code, sizeof code) != OK) continue;
+        *out = (Event){h, 8, strtoull(code, NULL, 10)};
+        snprintf(path, sizeof path, "%s/%ld/xid", getenv("NVML_STUB"), h);
+        return unlink(path);
+    }
+    usleep(50000);
+    return TIMEOUT;
+}
+#endif
 
 #ifndef OLD_DRIVER /* without the call, pynvml raises NVMLLibraryMismatchError */
 int nvmlDeviceGetComputeRunningProcesses_v3(long h, unsigned *count, Process *out) {

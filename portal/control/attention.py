@@ -1,0 +1,151 @@
+"""What needs an admin, the most urgent first, each with the actions that resolve it."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+
+from django.db.models import Count, Min
+from django.utils import timezone
+
+from portal.accounting import budgets
+from portal.accounts.models import Team, User
+from portal.health import idling
+from portal.health.inspector import describe_outsiders
+from portal.inventory import queries as inventory
+from portal.inventory.models import Gpu, Node, NodeState
+from portal.jobs.models import Job, State
+from portal.reservations import queries as reservations
+from portal.speeds.queries import server_speeds
+from scheduler import words
+
+LEVELS = ("error", "warning", "note")
+STUCK = {
+    "parked": "because the scheduler failed on them; the server's log says why",
+    "no_longer_fits": "although the cluster no longer has what they ask for",
+    "out_of_service": "for GPUs that are out of service",
+}
+
+
+@dataclass(frozen=True)
+class Item:
+    kind: str
+    level: str
+    title: str
+    text: str
+    actions: tuple[str, ...] = ()
+    since: datetime | None = None
+    node: str | None = None
+    gpu: str | None = None  # its UUID
+    job: int | None = None
+    team: str | None = None
+    user: str | None = None
+
+
+def items() -> list[Item]:
+    now, nodes = timezone.now(), inventory.current_nodes()
+    found = [
+        *(item for node in nodes for item in _of_node(node)),
+        *(item for node in nodes for gpu in node.gpus.all() for item in _of_gpu(gpu)),
+        *(*_idle_jobs(), *_overruns(now), *_stuck_jobs(), *_budgets(now)),
+        *(*_guarantees(nodes), *_slow_nodes(nodes)),
+    ]
+    return sorted(found, key=lambda item: LEVELS.index(item.level))
+
+
+def _of_node(node: Node) -> Iterator[Item]:
+    def item(kind: str, level: str, what: str, text: str, *actions: str) -> Item:
+        since = {"silent_node": node.last_seen_at}.get(kind, node.out_since if actions else None)
+        return Item(kind, level, f"{node} {what}", text, actions, since, node.name)
+
+    if node.state == NodeState.SILENT:
+        text = "It gets no new jobs, and its jobs are not started elsewhere. Bring its agent back."
+        yield item("silent_node", "note" if node.drain_reason else "error", "is silent", text, "retire")
+    if node.fault:
+        yield item("faulty_node", "error", "is out of service", node.fault, "resume")
+    elif node.drain_reason:
+        yield item("drained_node", "note", "is drained", node.drain_reason, "resume")
+    if node.problem:
+        yield item("node_problem", "warning", "reports a problem", node.problem)
+    if node.unknown_workers:
+        text = f"It runs {words.count(node.unknown_workers, 'job')} that the portal does not know."
+        yield item("unknown_jobs", "warning", "runs unknown jobs", text)
+
+
+def _of_gpu(gpu: Gpu) -> Iterator[Item]:
+    def item(kind: str, level: str, what: str, text: str, action: str) -> Item:
+        times = {"missing_gpu": gpu.missing_since, "outside_process": gpu.outsiders_since}
+        since = times.get(kind, gpu.out_since if gpu.is_out else None)
+        return Item(kind, level, f"{gpu} {what}", text, (action,), since, gpu.node.name, gpu.uuid)
+
+    if gpu.missing_since:
+        text = gpu.fault or "It returns by itself once it answers. A reboot often helps."
+        yield item("missing_gpu", "error", "does not answer", text, "forget")
+    elif gpu.quarantined_for:
+        text = "A job's process could not be ended. It returns by itself once that is gone."
+        yield item("quarantined_gpu", "error", "is quarantined", text, "clear_fault")
+    elif gpu.fault:
+        yield item("faulty_gpu", "error", "is faulty", gpu.fault, "clear_fault")
+    elif gpu.drain_reason:
+        yield item("drained_gpu", "note", "is drained", gpu.drain_reason, "resume")
+    if gpu.outsiders:
+        text = f"It runs {describe_outsiders(gpu)}. No job gets it until that ends."
+        yield item("outside_process", "warning", "is used outside the portal", text, "allow")
+
+
+def _idle_jobs() -> Iterator[Item]:
+    for idle in idling.every():
+        job, gpus = idle.job, words.count(idle.held_gpus, "GPU")
+        title = f"Job {job.pk} ({job.name}) leaves {idle.idle_gpus} of {gpus} idle"
+        text = f"It may idle for now: {job.owner} or an admin has extended it." if idle.extended_until else f"{job.owner} has been warned."
+        level, actions = ("note", ("reclaim",)) if idle.extended_until else ("warning", ("extend", "reclaim"))
+        yield Item("idle_job", level, title, text, actions, idle.warned_at, job=job.pk)
+
+
+def _overruns(now: datetime) -> Iterator[Item]:
+    for row in reservations.coming(now):
+        for job in reservations.overruns(row):
+            has_begun = row.starts_at <= now
+            title = f"Job {job.pk} ({job.name}) {'runs in' if has_begun else 'may run into'} a reservation"
+            text = f"{job.owner}'s job is not interruptible, and holds what is reserved for {row}"
+            yield Item("overrun", "warning" if has_begun else "note", title, text, ("cancel",), job=job.pk)
+
+
+def _stuck_jobs() -> Iterator[Item]:
+    waiting = Job.objects.filter(state=State.QUEUED, hold="", is_sweep=False, reason_code__in=STUCK)
+    groups = waiting.order_by().values_list("reason_code").annotate(Count("pk"), Min("pk"))
+    for code, number, first in groups:
+        title = f"{words.count(number, 'job')} cannot start"
+        yield Item("stuck_jobs", "warning", title, f"They wait {STUCK[code]}.", job=first)
+
+
+def _budgets(now: datetime) -> Iterator[Item]:
+    for budget in budgets.current(now):
+        if budget.level:
+            name, is_user = str(budget.holder), isinstance(budget.holder, User)
+            level, text = ("note", f"{budget.left:,.1f} is left.") if budget.left else ("warning", budgets.RULE)
+            team, user = (None, name) if is_user else (name, None)
+            yield Item("budget", level, str(budget), text, ("edit",), team=team, user=user)
+
+
+def _guarantees(nodes: list[Node]) -> Iterator[Item]:
+    installed = Counter(gpu.type for node in nodes for gpu in node.gpus.all())
+    installed[""] = installed.total()
+    promised: dict[str, Counter[str]] = {}
+    for team in Team.objects.all():
+        for kind, gpus in {"": team.for_scheduler().guarantee, **team.guaranteed_by_type}.items():
+            promised.setdefault(kind, Counter())[team.name] = gpus
+    for kind, by_team in promised.items():
+        if by_team.total() > installed[kind]:
+            total = words.count(by_team.total(), f"{kind} GPU".strip())
+            text = f"Teams are guaranteed {total}, and the cluster has {installed[kind]}."
+            ((largest, _),) = by_team.most_common(1)
+            yield Item("guarantees", "warning", "Guarantees exceed the cluster", text, ("edit",), team=largest)
+
+
+def _slow_nodes(nodes: list[Node]) -> Iterator[Item]:
+    speeds = server_speeds()
+    for node in nodes:
+        if (speed := speeds.get(node.name)) and speed.is_slow and not node.is_out:
+            text = f"It runs at {speed}."
+            yield Item("slow_node", "note", f"{node} is slow", text, ("drain",), node=node.name)

@@ -1,0 +1,134 @@
+"""Held but idle GPUs: warn the owner, let them extend, and reclaim if admins have chosen to."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from django.db import transaction
+from django.db.models import QuerySet
+from django.utils import timezone
+from rest_framework import serializers
+
+from gpuyard.units import format_duration
+from portal.accounts.models import User
+from portal.audit.services import record
+from portal.health.models import Idling
+from portal.inventory.models import ClusterOptions
+from portal.jobs import services as jobs
+from portal.jobs.models import GpuClaim, Job, JobEvent, State
+from portal.notices import services as notices
+from portal.telemetry import meter
+from portal.validation import StrictSerializer
+from scheduler import words
+
+
+@dataclass(frozen=True)
+class Idle:
+    job: Job
+    idle_gpus: int
+    held_gpus: int
+    warned_at: datetime | None
+    extended_until: datetime | None  # if that is still to come
+    reclaim_at: datetime | None
+
+
+class ExtensionSerializer(StrictSerializer):
+    hours = serializers.FloatField(min_value=0.001, max_value=24, default=4)
+
+
+def check(now: datetime) -> None:
+    options = ClusterOptions.current()
+    Idling.objects.exclude(attempt__ended_at=None).delete()
+    if not options.idle_after_s:
+        Idling.objects.all().delete()
+        return
+    claims = GpuClaim.objects.filter(ended_at=None, worker__attempt__job__state=State.RUNNING)
+    rows = list(claims.values_list("pk", "worker__node", "worker__attempt"))
+    means = meter.utilizations({node for _, node, _ in rows}, now.timestamp(), options.idle_after_s)
+    loads = defaultdict(list)
+    for claim, _, attempt in rows:
+        loads[attempt].append(means.get(claim))
+    noted = set(Idling.objects.values_list("pk", flat=True))
+    for attempt, its in loads.items():
+        known = [load for load in its if load is not None]  # nothing acts on missing samples
+        idle = sum(load < options.idle_below_percent for load in known)
+        if idle or (known and attempt in noted):
+            _judge(attempt, idle, len(its), now, options)
+
+
+@transaction.atomic
+def _judge(attempt: int, idle: int, held: int, now: datetime, options: ClusterOptions) -> None:
+    counts = {"idle_gpus": idle, "held_gpus": held}
+    row, _ = Idling.objects.select_for_update(no_key=True).get_or_create(
+        attempt_id=attempt, defaults=counts
+    )
+    if idle == held > row.idle_gpus and options.reclaim_after_s is not None:
+        row.warned_at = None  # the first warning threatened nothing
+    row.idle_gpus, row.held_gpus = idle, held
+    state = _shown(row, now, options)
+    if not idle and not state.extended_until:
+        row.delete()
+        return
+    if not row.warned_at and not state.extended_until:
+        row.warned_at = now
+        notices.alert_owner(state.job, "leaves GPUs idle", _warning(idle, held, options))
+    elif state.reclaim_at and state.reclaim_at <= now:
+        jobs.cancel(state.job, by=None, for_idling=True)
+        notices.alert_owner(state.job, "was cancelled", "Its GPUs stayed idle after the warning.")
+    row.save()
+
+
+def _warning(idle: int, held: int, options: ClusterOptions) -> str:
+    text = (
+        f"{idle} of its {words.count(held, 'GPU')} stayed below {options.idle_below_percent:g}% "
+        f"utilization for {format_duration(options.idle_after_s or 0)}."
+    )
+    if idle < held or options.reclaim_after_s is None:
+        return f"{text} Others could use them."
+    wait = format_duration(options.reclaim_after_s)
+    return f"{text} It is cancelled in {wait}, unless it gets to work or you extend it on its page."
+
+
+def _open() -> QuerySet[Idling]:
+    rows = Idling.objects.filter(attempt__ended_at=None, attempt__job__state=State.RUNNING)
+    return rows.exclude(idle_gpus=0).select_related("attempt__job__owner")
+
+
+def every() -> list[Idle]:
+    now, options = timezone.now(), ClusterOptions.current()
+    return [_shown(row, now, options) for row in _open().order_by("pk")]
+
+
+def of(job: Job) -> Idle | None:
+    row = _open().filter(attempt__job=job).first() if job.state == State.RUNNING else None
+    return _shown(row, timezone.now(), ClusterOptions.current()) if row else None
+
+
+def _shown(row: Idling, now: datetime, options: ClusterOptions) -> Idle:
+    """A job that works on any of its GPUs is never reclaimed by itself."""
+    until = row.extended_until if row.extended_until and row.extended_until > now else None
+    reclaim_at = None
+    if row.warned_at and options.reclaim_after_s is not None and row.idle_gpus == row.held_gpus:
+        reclaim_at = row.warned_at + timedelta(seconds=options.reclaim_after_s)
+    return Idle(row.attempt.job, row.idle_gpus, row.held_gpus, row.warned_at, until, reclaim_at)
+
+
+@transaction.atomic
+def extend(job: Job, by: User, data: object) -> None:
+    """Afterwards it is warned anew. Raises ValidationError."""
+    wish = ExtensionSerializer(data=data)
+    wish.is_valid(raise_exception=True)
+    now, span = timezone.now(), timedelta(hours=wish.validated_data["hours"])
+    if not _open().filter(attempt__job=job).update(extended_until=now + span, warned_at=None):
+        raise serializers.ValidationError({"detail": "This job is not idle now."})
+    text = f"{by} lets it idle for {format_duration(span.total_seconds())}."
+    JobEvent.objects.create(job=job, at=now, text=text)
+    record("job", str(job.pk), {"may_idle_until": None}, {"may_idle_until": now + span})
+
+
+@transaction.atomic
+def reclaim(job: Job, by: User) -> None:
+    if of(job) is None:
+        raise serializers.ValidationError({"detail": "This job is not idle now."})
+    jobs.cancel(job, by, for_idling=True)
+    notices.alert_owner(job, "was cancelled", f"{by} took its idle GPUs back.")

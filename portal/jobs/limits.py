@@ -1,0 +1,49 @@
+"""The limits that bind at submission. Those on GPUs held are the scheduler's."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from django.conf import settings
+from django.db.models import QuerySet
+from rest_framework.serializers import ValidationError
+
+from gpuyard.units import format_duration
+from portal.accounts.models import Team, User
+from portal.jobs.models import Job, State
+from scheduler import words
+
+
+def apply_longest_run(values: dict[str, Any], owner: User, team: Team) -> None:
+    """The shortest that applies is also the default."""
+    rules = [(settings.MAX_TIME_LIMIT_S, "Jobs here"), (owner.max_time_limit_s, "Your jobs")]
+    rules += [(team.max_time_limit_s, f"Jobs of team {team}")]
+    if found := [(limit_s, whose) for limit_s, whose in rules if limit_s]:
+        longest, whose = min(found)
+        limit = values.setdefault("time_limit_s", longest)
+        if limit is None or limit > longest:
+            text = f"{whose} may run for at most {longest:,} s ({format_duration(longest)})."
+            raise ValidationError({"time_limit_s": [text]})
+
+
+def queued(holder: User | Team) -> QuerySet[Job]:
+    return holder.jobs.filter(state=State.QUEUED, parent=None)
+
+
+def check_queue(job: Job, lock: bool = False) -> None:
+    """With `lock`, in the transaction that stores it, two requests cannot both pass."""
+    for holder, most in _queue_limits(job):
+        if lock:  # the user first, then the team, as in the tick
+            type(holder).objects.select_for_update(no_key=True).get(pk=holder.pk)
+        if queued(holder).count() >= most:
+            who = f"Team {holder}" if isinstance(holder, Team) else "You"
+            text = (
+                f"{who} may have at most {words.count(most, 'job')} in the queue. "
+                "Wait for one to start, cancel one, or submit a sweep, which counts as one."
+            )
+            raise ValidationError({"non_field_errors": [text]}, code="queue_full")
+
+
+def _queue_limits(job: Job) -> Iterator[tuple[User | Team, int]]:
+    for holder in (job.owner, job.team):
+        if holder.max_queued_jobs is not None:
+            yield holder, holder.max_queued_jobs

@@ -1,0 +1,34 @@
+from django.db import models
+
+from portal.accounts.models import Team
+from portal.inventory.models import Gpu, Node
+
+
+class Reservation(models.Model):
+    """For a team or, with none, for maintenance."""
+
+    team = models.ForeignKey(Team, models.CASCADE, null=True, related_name="+")
+    reason = models.CharField(max_length=200)
+    starts_at = models.DateTimeField()
+    ends_at = models.DateTimeField(db_index=True)
+    nodes = models.ManyToManyField(Node, related_name="+")  # whole
+    gpus = models.ManyToManyField(Gpu, related_name="+")  # beside those
+
+    class Meta:
+        ordering = ("starts_at", "id")
+
+    def __str__(self) -> str:
+        return f"{self.purpose}: {self.reason}"
+
+    @property
+    def purpose(self) -> str:
+        return f"team {self.team}" if self.team else "maintenance"
+
+    @property
+    def all_gpus(self) -> list[Gpu]:
+        whole = (gpu for node in self.nodes.all() for gpu in node.gpus.all())
+        return [gpu for gpu in (*whole, *self.gpus.all()) if not gpu.removed]
+
+    @property
+    def node_names(self) -> list[str]:
+        return sorted({*map(str, self.nodes.all()), *(str(gpu.node) for gpu in self.gpus.all())})

@@ -1,0 +1,33 @@
+from django.db import models
+from django.utils import timezone
+
+from portal.accounts.models import User
+
+
+class State(models.TextChoices):
+    QUEUED = "queued"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+class Replay(models.Model):
+    created_by = models.ForeignKey(User, models.CASCADE, related_name="+")
+    created_at = models.DateTimeField(default=timezone.now)
+    change = models.JSONField()
+    state = models.CharField(max_length=16, choices=State, default=State.QUEUED)
+    progress = models.FloatField(default=0)  # from 0 to 1
+    heard_at = models.DateTimeField(null=True)  # from the process that runs it
+    problem = models.TextField(blank=True)
+    result = models.JSONField(null=True)
+
+    class Meta:
+        ordering = ("-id",)
+
+    def get_absolute_url(self) -> str:
+        return f"/what-if/{self.pk}/"
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state not in (State.QUEUED, State.RUNNING)
