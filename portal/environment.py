@@ -4,6 +4,8 @@ import os
 import secrets
 import tempfile
 from contextlib import suppress
+from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -43,6 +45,71 @@ def smtp() -> tuple[str, int, str, str, bool, bool]:
         raise ImproperlyConfigured("GPUYARD_EMAIL_URL has no valid port") from None
     login = unquote(parts.username or ""), unquote(parts.password or "")
     return parts.hostname or "", port, *login, parts.scheme == "smtp+tls", parts.scheme == "smtps"
+
+
+@dataclass(frozen=True)
+class Oidc:
+    url: str
+    client_id: str
+    client_secret: str = field(repr=False)
+    name: str
+    scopes: tuple[str, ...]
+    username_claim: str
+    groups_claim: str
+
+
+def oidc() -> Oidc | None:
+    if not (address := url("GPUYARD_OIDC_URL", "https", "http")):
+        return None
+    scopes = _text("GPUYARD_OIDC_SCOPES", "profile email").replace(",", " ").split()
+    return Oidc(
+        url=address,
+        client_id=_text("GPUYARD_OIDC_CLIENT_ID"),
+        client_secret=_text("GPUYARD_OIDC_CLIENT_SECRET"),
+        name=_text("GPUYARD_OIDC_NAME", "single sign-on"),
+        scopes=tuple(dict.fromkeys(["openid", *scopes])),
+        username_claim=_text("GPUYARD_OIDC_USERNAME_CLAIM", "preferred_username"),
+        groups_claim=_text("GPUYARD_OIDC_GROUPS_CLAIM", "groups"),
+    )
+
+
+@dataclass(frozen=True)
+class Ldap:
+    url: str
+    start_tls: bool
+    bind_dn: str
+    bind_password: str = field(repr=False)
+    user_base: str
+    user_attribute: str
+    group_base: str
+    group_class: str
+
+
+def ldap() -> Ldap | None:
+    if not (address := url("GPUYARD_LDAP_URL", "ldaps", "ldap+tls", "ldap")):
+        return None
+    if not find_spec("django_auth_ldap"):
+        raise ImproperlyConfigured("GPUYARD_LDAP_URL needs the extra: pip install '.[ldap]'")
+    classes = ("groupOfNames", "groupOfUniqueNames", "posixGroup", "group")
+    if (group_class := _text("GPUYARD_LDAP_GROUP_CLASS", classes[0])) not in classes:
+        raise ImproperlyConfigured(f"GPUYARD_LDAP_GROUP_CLASS must be one of {', '.join(classes)}")
+    bind_dn, base = _text("GPUYARD_LDAP_BIND_DN", ""), _text("GPUYARD_LDAP_USER_BASE")
+    return Ldap(
+        url=address.replace("ldap+tls:", "ldap:", 1),
+        start_tls=address.startswith("ldap+tls:"),
+        bind_dn=bind_dn,
+        bind_password=bind_dn and _text("GPUYARD_LDAP_BIND_PASSWORD"),
+        user_base=base,
+        user_attribute=_text("GPUYARD_LDAP_USER_ATTRIBUTE", "uid"),
+        group_base=_text("GPUYARD_LDAP_GROUP_BASE", base),
+        group_class=group_class,
+    )
+
+
+def _text(name: str, default: str | None = None) -> str:
+    if (value := os.getenv(name, "").strip() or default) is None:
+        raise ImproperlyConfigured(f"{name} must be set too")
+    return value
 
 
 def data_dir() -> Path:

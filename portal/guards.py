@@ -8,6 +8,7 @@ from django.conf import settings
 from django.http import HttpRequest, HttpResponse, JsonResponse
 
 from portal.accounts import identity
+from portal.accounts.models import Scope
 from portal.sockets import in_thread
 
 SNAPSHOTS = "/api/v1/snapshots/"
@@ -37,7 +38,7 @@ class BodyLimit:
 
     async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
         headers, limit = dict(scope["headers"]), settings.MAX_BODY_BYTES
-        if scope["path"] == SNAPSHOTS and await in_thread(identity.user_of, headers):
+        if scope["path"] == SNAPSHOTS and await in_thread(identity.user_of, headers, Scope.WRITE):
             limit = settings.MAX_SNAPSHOT_BYTES
         if int(headers.get(b"content-length", 0)) > limit:
             return await _too_large(send, limit)

@@ -33,6 +33,8 @@ EMAIL_HOST, EMAIL_PORT, EMAIL_HOST_USER, EMAIL_HOST_PASSWORD, EMAIL_USE_TLS, EMA
     environment.smtp()
 )
 EMAIL_TIMEOUT = 15
+OIDC = environment.oidc()
+LDAP = environment.ldap()
 MAX_BODY_BYTES = DATA_UPLOAD_MAX_MEMORY_SIZE = 4 << 20
 
 SECRET_KEY = environment.secret_key(DATA_DIR)
@@ -62,6 +64,11 @@ INSTALLED_APPS = [
     "portal.inventory",
     "portal.accounts",
     "portal.audit",
+    "allauth",
+    "allauth.account",
+    "allauth.socialaccount",
+    "allauth.socialaccount.providers.openid_connect",
+    "django.contrib.admin.apps.SimpleAdminConfig",
     "django.contrib.auth",
     "django.contrib.contenttypes",
     "django.contrib.sessions",
@@ -82,6 +89,7 @@ MIDDLEWARE = [
     "django.contrib.auth.middleware.LoginRequiredMiddleware",
     "portal.audit.actors.middleware",
     "django.contrib.messages.middleware.MessageMiddleware",
+    "allauth.account.middleware.AccountMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
 ]
 ROOT_URLCONF = "portal.urls"
@@ -98,6 +106,9 @@ AUTH_PASSWORD_VALIDATORS = [
 ]
 LOGIN_URL = LOGOUT_REDIRECT_URL = "sign-in"
 LOGIN_REDIRECT_URL = "dashboard"
+# allauth only speaks the protocol. Who gets which account is decided in portal.accounts.directory.
+SOCIALACCOUNT_ADAPTER = "portal.web.oidc.Adapter"
+SOCIALACCOUNT_REQUESTS_TIMEOUT = 10
 
 # A wheel holds the templates and static files inside this package; a checkout, beside it.
 _PACKAGE = Path(__file__).parent
@@ -161,6 +172,7 @@ REST_FRAMEWORK = {
     "DEFAULT_PAGINATION_CLASS": "portal.api.conventions.Pagination",
     "DEFAULT_FILTER_BACKENDS": ["portal.api.conventions.Filters"],
     "DEFAULT_SCHEMA_CLASS": "drf_spectacular.openapi.AutoSchema",
+    "EXCEPTION_HANDLER": "portal.api.refusals.explain_refusal",
     "TEST_REQUEST_DEFAULT_FORMAT": "json",
 }
 SPECTACULAR_SETTINGS = {

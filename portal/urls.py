@@ -3,11 +3,15 @@ from typing import Any, cast
 from django.urls import include, path, re_path
 
 from portal.api.agent_socket import AgentSocket
+from portal.api.metrics import MetricsView
 from portal.sockets import NoSuchSocket
+from portal.web import back_door
 from portal.web.sockets import ClusterSocket, LogSocket
 
 urlpatterns = [
     path("api/v1/", include("portal.api.urls")),
+    path("metrics", MetricsView.as_view()),
+    path("django-admin/", back_door.site.urls),
     path("", include("portal.web.urls")),
 ]
 

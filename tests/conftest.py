@@ -6,6 +6,7 @@ from pathlib import Path
 import hypothesis
 import pytest
 
+from tests.support.directories import SBIN_PATH
 from tests.support.paths import DATA
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -17,7 +18,13 @@ NEEDS = {
     "compose": (lambda: shutil.which("docker-compose"), "docker-compose on the PATH"),
     "data": (DATA.is_dir, "the public data sets"),
     "git": (lambda: shutil.which("git"), "git"),
+    "ldap": (
+        lambda: shutil.which("slapd", path=SBIN_PATH) and find_spec("django_auth_ldap"),
+        "slapd, and the extra (.venv/bin/pip install django-auth-ldap)",
+    ),
     "lightning": (lambda: find_spec("lightning"), "Lightning (.venv/bin/pip install lightning)"),
+    "oidc": (lambda: shutil.which("glewlwyd"), "Debian's glewlwyd, an OpenID Connect provider"),
+    "promtool": (lambda: shutil.which("promtool"), "Prometheus's promtool"),
     "registry": (lambda: True, "a package index"),
     "root": (lambda: os.geteuid() == 0 and Path("/sys/fs/cgroup").is_dir(), "root, and cgroups"),
     "services": (lambda: shutil.which("redis-server"), "PostgreSQL and Redis"),

@@ -7,18 +7,21 @@ from urllib.parse import urlsplit
 from django.conf import settings
 from django.contrib import auth
 from django.http import HttpRequest, parse_cookie
+from rest_framework.exceptions import APIException
 
 from portal.accounts import tokens
-from portal.accounts.models import User
+from portal.accounts.models import Scope, User
 
 
-def user_of(raw_headers: Mapping[bytes, bytes]) -> User | None:
+def user_of(raw_headers: Mapping[bytes, bytes], needs: Scope = Scope.READ) -> User | None:
     def header(name: str) -> str:
         return raw_headers.get(name.encode(), b"").decode("latin-1")
 
     if (secret := tokens.bearer(header("authorization"))) is not None:
-        token = tokens.find(secret)
-        return token.user if token else None
+        try:
+            return tokens.admit(secret, needs).user
+        except APIException:
+            return None
     # A browser sends its cookies whichever site makes it ask.
     origin = header("origin")
     if origin and origin != settings.PUBLIC_URL and urlsplit(origin).netloc != header("host"):

@@ -1,14 +1,16 @@
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from django.contrib.auth.models import AbstractUser
-from django.core.exceptions import ValidationError
+from django.core.exceptions import PermissionDenied, ValidationError
 from django.core.validators import MaxValueValidator, MinValueValidator, RegexValidator
 from django.db import models
+from django.utils import timezone
 
 from scheduler import model
 
 MAX_GPUS = 1_000_000
+ANY_GROUP = "*"
 
 validate_name = RegexValidator(
     r"^[A-Za-z0-9][A-Za-z0-9._-]*\Z",
@@ -28,6 +30,25 @@ def validate_unix_account(name: str) -> None:
 def validate_number(value: float) -> None:
     if value != value:  # NaN passes every comparison with a bound
         raise ValidationError("Enter a number.")
+
+
+class SignInWith(models.TextChoices):
+    PASSWORD = "password", "A password of the portal's"
+    OIDC = "oidc", "OpenID Connect"
+    LDAP = "ldap", "LDAP"
+
+
+class Scope(models.TextChoices):
+    """What a token may do, within what its user may."""
+
+    READ = "read", "Read"
+    WRITE = "write", "Submit, cancel and change"
+    ADMIN = "admin", "Use admin rights"
+    METRICS = "metrics", "Read /metrics"
+
+
+def full_scopes() -> list[str]:
+    return [Scope.READ.value, Scope.WRITE.value, Scope.ADMIN.value]
 
 
 class Limits(models.Model):
@@ -80,6 +101,7 @@ class Team(Limits):
         validators=[MaxValueValidator(MAX_GPUS)],
         help_text="The most that its jobs hold at once. Empty for no cap.",
     )
+    directory_groups = models.JSONField(default=list, blank=True)  # whose members join at sign-in
 
     class Meta:
         ordering = ("name",)
@@ -89,6 +111,10 @@ class Team(Limits):
 
     def __str__(self) -> str:
         return self.name
+
+    @property
+    def leads(self) -> list["User"]:
+        return [membership.user for membership in self.memberships.all() if membership.is_lead]
 
     def for_scheduler(self) -> model.Team:
         return model.Team(self.weight, self.guaranteed_gpus, self.max_gpus, self.guaranteed_by_type)
@@ -121,8 +147,38 @@ class User(AbstractUser, Limits):
         help_text="The account on the nodes under which their jobs run.",
     )
 
+    sign_in_with = models.CharField(
+        "signs in with",
+        max_length=16,
+        choices=SignInWith,
+        default=SignInWith.PASSWORD.value,
+        help_text="With a directory, the first to sign in there under this name gets the account.",
+    )
+    directory_id = models.CharField(max_length=600, blank=True)  # set by that first sign-in
+    epoch = models.PositiveIntegerField(default=0)  # raising it voids their sessions and links
+
+    behind_limited_token = False
+
     class Meta:
         ordering = ("username",)
+        constraints: ClassVar = [
+            models.UniqueConstraint(
+                fields=["sign_in_with", "directory_id"],
+                condition=~models.Q(directory_id=""),
+                name="one_user_a_directory_entry",
+            )
+        ]
+
+    def save(self, *args: Any, **options: Any) -> None:
+        # It could set the e-mail address, and gain every right by a password reset.
+        if self.behind_limited_token:
+            raise PermissionDenied(
+                "A token that expires or lacks a scope cannot change its own user."
+            )
+        super().save(*args, **options)
+
+    def get_session_auth_hash(self) -> str:
+        return f"{super().get_session_auth_hash()}{self.epoch or ''}"
 
     @cached_property
     def own_teams(self) -> list[Team]:
@@ -133,11 +189,16 @@ class User(AbstractUser, Limits):
 class Membership(models.Model):
     user = models.ForeignKey(User, models.CASCADE, related_name="memberships")
     team = models.ForeignKey(Team, models.CASCADE, related_name="memberships")
+    is_lead = models.BooleanField("lead", default=False, help_text="Adds and removes members.")
+    from_directory = models.BooleanField(default=False)  # it lasts as long as they are in the group
 
     class Meta:
         constraints: ClassVar = [
             models.UniqueConstraint(fields=["user", "team"], name="one_membership")
         ]
+
+    def __str__(self) -> str:
+        return f"{self.user} in {self.team}"
 
 
 class Token(models.Model):
@@ -148,9 +209,23 @@ class Token(models.Model):
     digest = models.CharField(max_length=64, unique=True)
     created_at = models.DateTimeField(auto_now_add=True)
     last_used_at = models.DateTimeField(null=True)
+    scopes = models.JSONField(default=full_scopes)
+    expires_at = models.DateTimeField(null=True, blank=True)
 
     class Meta:
         ordering = ("-id",)
 
     def __str__(self) -> str:
         return self.name
+
+    @property
+    def has_expired(self) -> bool:
+        return self.expires_at is not None and self.expires_at <= timezone.now()
+
+
+class Tally(models.Model):
+    """Attempts in a window of time. In the database, so that every process sees the same."""
+
+    key = models.CharField(primary_key=True, max_length=64)
+    count = models.PositiveIntegerField(default=0)
+    until = models.DateTimeField(db_index=True)

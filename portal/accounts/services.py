@@ -6,49 +6,126 @@ from django.db import transaction
 from django.db.models import ProtectedError
 from rest_framework.serializers import ValidationError
 
+from portal.accounts import members as memberships
+from portal.accounts import tokens
 from portal.accounts.models import Team, User
+from portal.audit.services import changing
 from portal.wakeups import wake_scheduler
 
 DEFAULT_TEAM = "default"
+QUOTAS = (
+    *("guaranteed_gpus", "max_gpus", "max_by_type"),
+    *("max_time_limit_s", "max_queued_jobs", "monthly_budget"),
+)
+TEAM_FIELDS = ("name", "weight", *QUOTAS, "guaranteed_by_type", "directory_groups")
+USER_FIELDS = (
+    "username",
+    "email",
+    "unix_account",
+    "is_admin",
+    "is_active",
+    "sign_in_with",
+    *QUOTAS,
+)
 
 
 @transaction.atomic
-def save_team(team: Team, members: Iterable[User] | None = None) -> Team:
+def save_team(
+    team: Team, members: Iterable[User] | None = None, leads: Collection[User] | None = None
+) -> Team:
+    """A lead who is not a member becomes one."""
     team.guaranteed_by_type = {k.lower(): n for k, n in team.guaranteed_by_type.items() if n}
-    guarantee = team.for_scheduler().guarantee
-    if team.max_gpus is not None and guarantee > team.max_gpus:
-        text = f"The cap of {team.max_gpus} is below the guarantee of {guarantee}."
-        raise ValidationError({"max_gpus": [text]})
-    team.save()
+    team.max_by_type = {kind.lower(): count for kind, count in team.max_by_type.items()}
+    team.directory_groups = list(dict.fromkeys(team.directory_groups))
+    check_team(team)
+    with changing("team", team, *TEAM_FIELDS):
+        team.save()
     if members is not None:
-        team.members.set(members)
+        wanted = [*members, *(leads or ())]
+        for membership in team.memberships.exclude(user__in=wanted):
+            memberships.leave(membership)
+        for user in wanted:
+            memberships.join(team, user)
+    if leads is not None:
+        for user in [*leads, *(m.user for m in team.memberships.filter(is_lead=True))]:
+            memberships.join(team, user, is_lead=user in leads)
     wake_scheduler()
     return team
 
 
+def check_team(team: Team) -> None:
+    _check_cap("max_gpus", team.max_gpus, team.for_scheduler().guarantee)
+    for kind, guarantee in team.guaranteed_by_type.items():
+        _check_cap("max_by_type", team.max_by_type.get(kind), guarantee, f" for {kind}")
+
+
+def team_named(name: str) -> Team:
+    """Made if need be. Raises Django's ValidationError for a name that no team can have."""
+    if team := Team.objects.filter(name=name).first():
+        return team
+    team = Team(name=name)
+    team.clean_fields()
+    return save_team(team)
+
+
 def delete_team(team: Team) -> None:
     try:
-        team.delete()
+        with changing("team", team, *TEAM_FIELDS, "members"):
+            team.delete()
     except ProtectedError:
         text = f"Team {team} has jobs on record. To stop new ones, set its cap to 0."
         raise ValidationError({"name": [text]}) from None
 
 
 @transaction.atomic
-def save_user(user: User, teams: Collection[Team] | None = None) -> User:
+def save_user(user: User, teams: Collection[Team] | None = None, default_team: bool = True) -> User:
     """A new user with no team joins the default one, so that they can submit at once."""
-    is_new = user.pk is None
+    user.max_by_type = {kind.lower(): count for kind, count in user.max_by_type.items()}
+    check_user(user)
+    stored = User.objects.select_for_update(no_key=True).filter(pk=user.pk).first()
+    if stored:
+        _end_what_no_longer_holds(stored, user)
+    if not user.password:
+        user.set_unusable_password()
+    with changing("user", user, *USER_FIELDS, "directory_id"):
+        user.save()
+    if default_team and not stored and not teams:
+        teams = [team_named(DEFAULT_TEAM)]
+    if teams is not None:
+        for membership in user.memberships.exclude(team__in=teams):
+            memberships.leave(membership)
+        for team in teams:  # in order, since the first joined is the default
+            memberships.join(team, user)
+    wake_scheduler()
+    return user
+
+
+def check_user(user: User) -> None:
+    """Inside a transaction."""
+    _check_cap("max_gpus", user.max_gpus, user.guaranteed_gpus)
     admins = User.objects.select_for_update(no_key=True).filter(is_admin=True, is_active=True)
     if [admin.pk for admin in admins] == [user.pk] and not (user.is_admin and user.is_active):
         raise ValidationError({"is_admin": ["This is the only admin. Make another one first."]})
-    if not user.password:
-        user.set_unusable_password()
-    user.save()
-    if teams is not None:
-        user.teams.remove(*user.teams.exclude(pk__in=[team.pk for team in teams]))
-        for team in teams:  # one by one, since the first joined is the default
-            user.teams.add(team)
-    if is_new and not user.teams.exists():
-        user.teams.add(Team.objects.get_or_create(name=DEFAULT_TEAM)[0])
-    wake_scheduler()
-    return user
+
+
+def _end_what_no_longer_holds(stored: User, user: User) -> None:
+    user.epoch = stored.epoch
+    if user.is_active != stored.is_active:  # nothing comes back with a reactivation
+        user.epoch += 1
+        for token in stored.tokens.all():
+            tokens.revoke(token)
+    if user.sign_in_with != stored.sign_in_with and user.directory_id == stored.directory_id:
+        user.directory_id = ""
+
+
+def _check_cap(field: str, cap: int | None, guarantee: int, of: str = "") -> None:
+    if cap is not None and guarantee > cap:
+        text = f"The cap of {cap}{of} is below the guarantee of {guarantee}."
+        raise ValidationError({field: [text]})
+
+
+def set_password(user: User, password: str) -> None:
+    """It ends their other sessions, and voids their links."""
+    user.set_password(password)
+    with changing("user", user, "password"):
+        user.save(update_fields=["password"])

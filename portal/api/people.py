@@ -1,20 +1,26 @@
 from functools import cached_property
 from typing import Any, ClassVar
 
+from django.shortcuts import get_object_or_404
 from drf_spectacular.utils import extend_schema
 from rest_framework import generics, mixins, serializers, viewsets
+from rest_framework.decorators import action
+from rest_framework.exceptions import PermissionDenied
 from rest_framework.request import Request
 from rest_framework.response import Response
+from rest_framework.views import APIView
 
-from portal.accounts import services, tokens
-from portal.accounts.models import MAX_GPUS, Team, Token, User
+from portal import links
+from portal.accounts import invitations, members, services
+from portal.accounts.models import Membership, Team, User
 from portal.api.conventions import AdminsWrite, caller
-from portal.inventory import queries as inventory
 from portal.jobs import queries
-from portal.validation import NameField, StrictSerializer
+from portal.roster import guarantees
+from portal.roster.serializers import TeamFields, UserFields
+from portal.validation import StrictSerializer
 
 
-class HoldingSerializer(StrictSerializer, serializers.ModelSerializer[Any]):
+class HoldingSerializer(StrictSerializer):
     """A team or a user, with what it holds now."""
 
     counted_by: ClassVar[str]
@@ -28,68 +34,40 @@ class HoldingSerializer(StrictSerializer, serializers.ModelSerializer[Any]):
         return self._held[holder.pk]
 
 
-def _assign(instance: object, values: dict[str, Any]) -> None:
-    for name, value in values.items():
-        setattr(instance, name, value)
-
-
-class TeamSerializer(HoldingSerializer):
+class TeamSerializer(TeamFields, HoldingSerializer):
     counted_by = "team"
-    members = NameField("username", many=True, required=False, queryset=User.objects.all())
-    guaranteed_by_type = serializers.DictField(
-        child=serializers.IntegerField(min_value=0, max_value=MAX_GPUS),
-        required=False,
-        help_text="GPUs by type. They count towards `guaranteed_gpus`.",
+    warnings = serializers.SerializerMethodField(
+        help_text="Where all teams' guarantees together exceed the cluster."
     )
 
-    class Meta:
-        model = Team
-        fields = (
-            *("name", "weight", "guaranteed_gpus", "guaranteed_by_type"),
-            *("max_gpus", "members", "held_gpus"),
-        )
+    class Meta(TeamFields.Meta):
+        fields = (*TeamFields.Meta.fields, "held_gpus", "warnings")
 
-    def validate_guaranteed_by_type(self, gpus: dict[str, int]) -> dict[str, int]:
-        before = self.instance.guaranteed_by_type if isinstance(self.instance, Team) else {}
-        inventory.known_types(gpus, also=before)
-        return gpus
+    @cached_property
+    def _warnings(self) -> list[str]:
+        return guarantees.warnings()
 
-    def create(self, validated_data: dict[str, Any]) -> Team:
-        return self.update(Team(), validated_data)
-
-    def update(self, instance: Team, validated_data: dict[str, Any]) -> Team:
-        members = validated_data.pop("members", None)
-        _assign(instance, validated_data)
-        return services.save_team(instance, members)
+    def get_warnings(self, team: Team) -> list[str]:
+        return self._warnings
 
 
-class UserSerializer(HoldingSerializer):
+class UserSerializer(UserFields, HoldingSerializer):
     counted_by = "owner"
-    teams = NameField("name", many=True, required=False, queryset=Team.objects.all())
 
-    class Meta:
-        model = User
-        fields = (
-            "username",
-            "is_admin",
-            "is_active",
-            "teams",
-            "max_gpus",
-            "unix_account",
-            "held_gpus",
-        )
+    class Meta(UserFields.Meta):
+        fields = (*UserFields.Meta.fields, "held_gpus")
+        extra_kwargs: ClassVar = {"email": {"help_text": "Shown to admins and to the user."}}
 
-    def create(self, validated_data: dict[str, Any]) -> User:
-        return self.update(User(), validated_data)
-
-    def update(self, instance: User, validated_data: dict[str, Any]) -> User:
-        teams = validated_data.pop("teams", None)
-        _assign(instance, validated_data)
-        return services.save_user(instance, teams)
+    def to_representation(self, instance: User) -> dict[str, Any]:
+        shown: dict[str, Any] = super().to_representation(instance)
+        reader = caller(self.context["request"])
+        if not reader.is_admin and reader != instance:
+            del shown["email"]
+        return shown
 
 
 class TeamViewSet(viewsets.ModelViewSet[Team]):
-    queryset = Team.objects.prefetch_related("members")
+    queryset = Team.objects.prefetch_related("members", "memberships__user")
     serializer_class = TeamSerializer
     permission_classes = (AdminsWrite,)
     lookup_field = "name"
@@ -97,6 +75,46 @@ class TeamViewSet(viewsets.ModelViewSet[Team]):
 
     def perform_destroy(self, instance: Team) -> None:
         services.delete_team(instance)
+
+
+class MembershipSerializer(StrictSerializer, serializers.ModelSerializer[Membership]):
+    username = serializers.CharField(source="user.username", read_only=True)
+
+    class Meta:
+        model = Membership
+        fields = ("username", "is_lead", "from_directory")
+        read_only_fields = ("from_directory",)
+
+
+class MemberView(APIView):
+    """For the team's leads, and for admins. Only admins appoint or remove a lead."""
+
+    def _team(self, name: str) -> Team:
+        team = get_object_or_404(Team, name=name)
+        if not members.may_manage(caller(self.request), team):
+            raise PermissionDenied(members.NOT_A_LEAD)
+        return team
+
+    @extend_schema(request=MembershipSerializer, responses=MembershipSerializer)
+    def put(self, request: Request, name: str, username: str) -> Response:
+        team, wish = self._team(name), MembershipSerializer(data=request.data)
+        wish.is_valid(raise_exception=True)
+        user = get_object_or_404(User, username=username)
+        added = members.add(caller(request), team, user, wish.validated_data.get("is_lead"))
+        return Response(MembershipSerializer(added).data)
+
+    @extend_schema(responses={204: None})
+    def delete(self, request: Request, name: str, username: str) -> Response:
+        membership = get_object_or_404(self._team(name).memberships, user__username=username)
+        members.remove(caller(request), membership)
+        return Response(status=204)
+
+
+class InvitationSerializer(StrictSerializer):
+    by_email = serializers.BooleanField(default=False, write_only=True)
+    link = serializers.CharField(read_only=True)
+    mailed_to = serializers.CharField(read_only=True)
+    problem = serializers.CharField(read_only=True, help_text="Why no mail went, if none did.")
 
 
 class UserViewSet(
@@ -110,43 +128,19 @@ class UserViewSet(
     lookup_field = "username"
     lookup_value_regex = "[^/]+"
 
+    @action(detail=True, methods=["post"], serializer_class=InvitationSerializer)
+    def invite(self, request: Request, username: str) -> Response:
+        """A link with which they choose a password, once, within three days."""
+        wish = InvitationSerializer(data=request.data)
+        wish.is_valid(raise_exception=True)
+        made = invitations.invite(self.get_object(), links.absolute(""), **wish.validated_data)
+        return Response(InvitationSerializer(made).data)
+
 
 class MeView(generics.RetrieveAPIView[User]):
-    """Whose token this is."""
+    """Whose token this is. `is_admin` is false if the token lacks that scope."""
 
     serializer_class = UserSerializer
 
     def get_object(self) -> User:
         return caller(self.request)
-
-
-class TokenSerializer(StrictSerializer, serializers.ModelSerializer[Token]):
-    class Meta:
-        model = Token
-        fields: tuple[str, ...] = ("id", "name", "created_at", "last_used_at")
-        read_only_fields = ("last_used_at",)
-
-
-class NewTokenSerializer(TokenSerializer):
-    token = serializers.CharField(read_only=True, help_text="Shown this once.")
-
-    class Meta(TokenSerializer.Meta):
-        fields = (*TokenSerializer.Meta.fields, "token")
-
-
-class TokenViewSet(mixins.ListModelMixin, mixins.DestroyModelMixin, viewsets.GenericViewSet[Token]):
-    """Your own API tokens. Deleting one revokes it."""
-
-    queryset = Token.objects.all()
-    serializer_class = TokenSerializer
-    lookup_value_regex = r"[0-9]{1,18}"
-
-    def filter_queryset(self, queryset: Any) -> Any:
-        return super().filter_queryset(queryset.filter(user=caller(self.request)))
-
-    @extend_schema(responses={201: NewTokenSerializer})
-    def create(self, request: Request) -> Response:
-        wish = self.get_serializer(data=request.data)
-        wish.is_valid(raise_exception=True)
-        token, secret = tokens.issue(caller(request), wish.validated_data["name"])
-        return Response({**TokenSerializer(token).data, "token": secret}, status=201)

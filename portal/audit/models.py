@@ -25,3 +25,25 @@ class Entry(models.Model):
 
     def __str__(self) -> str:
         return f"{self.actor} {self.action} {self.kind} {self.subject}"
+
+    @property
+    def differences(self) -> list[tuple[str, str, str]]:
+        """Each field with its old and its new value, in words."""
+        return [
+            (name, _in_words(self.before.get(name)), _in_words(self.after.get(name)))
+            for name in sorted({*self.before, *self.after})
+        ]
+
+
+def _in_words(value: object) -> str:
+    match value:
+        case bool():
+            return "yes" if value else "no"
+        case int() | float():
+            return str(value).removesuffix(".0")
+        case list() if value:
+            return ", ".join(map(_in_words, value))
+        case dict() if value:
+            return ", ".join(f"{key}={_in_words(part)}" for key, part in sorted(value.items()))
+        case _:
+            return str(value or "none")

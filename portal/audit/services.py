@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import UTC, datetime
 
 from django.db import models, transaction
@@ -15,6 +16,7 @@ from portal.audit.models import Action, Entry
 HIDDEN = "(hidden)"
 MAX_TEXT = 2000
 _SECRET_FIELD = re.compile(r"password|secret|digest|token$", re.IGNORECASE)
+_watcher: ContextVar[list[Entry] | None] = ContextVar("watcher", default=None)
 
 
 def record(
@@ -33,7 +35,7 @@ def record(
     else:
         return
     actor = actors.current()
-    Entry.objects.create(
+    entry = Entry.objects.create(
         at=timezone.now(),
         actor=_text(actor.name, 150),
         via=_text(actor.via, 150),
@@ -43,6 +45,8 @@ def record(
         before=old and _shown(old, names),
         after=new and _shown(new, names),
     )
+    if (seen := _watcher.get()) is not None:
+        seen.append(entry)
 
 
 @contextmanager
@@ -56,6 +60,17 @@ def changing(kind: str, instance: models.Model, *fields: str) -> Iterator[None]:
             type(instance), pk if instance.pk is None else instance.pk, fields
         )
         record(kind, new_name or old_name, before, after)
+
+
+@contextmanager
+def watching() -> Iterator[list[Entry]]:
+    """What the block records. If it then rolls back, that is an exact preview."""
+    seen: list[Entry] = []
+    previous = _watcher.set(seen)
+    try:
+        yield seen
+    finally:
+        _watcher.reset(previous)
 
 
 def _stored(

@@ -31,7 +31,7 @@ class UserCommand(AuditedCommand):
             raise CommandError(
                 f"There is no active user named {options['name']}. `adduser` makes one."
             )
-        return self.line_for(user)
+        return self.line_for(user, options)
 
-    def line_for(self, user: User) -> str:
+    def line_for(self, user: User, options: dict[str, Any]) -> str:
         raise NotImplementedError

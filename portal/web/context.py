@@ -1,9 +1,13 @@
+from datetime import datetime
 from typing import Any
 
 from django.http import HttpRequest
+from django.utils import timezone
 from django.utils.functional import SimpleLazyObject
 
 from portal.accounts.models import User
+from portal.control.models import Pulse
+from portal.control.overview import STALLED_AFTER
 from portal.inventory.models import Node
 from portal.notices import services as notices
 
@@ -24,4 +28,10 @@ def banners(request: HttpRequest) -> dict[str, Any]:
     def unread() -> int:
         return notices.unread(request.user)[:100].count() if isinstance(request.user, User) else 0
 
-    return {"banners": SimpleLazyObject(facts), "unread": unread}
+    return {"banners": SimpleLazyObject(facts), "unread": unread, "stalled": _stalled}
+
+
+def _stalled() -> dict[str, datetime | None]:
+    """Empty while the scheduler ticks."""
+    last = Pulse.objects.values_list("ticked_at", flat=True).first()
+    return {} if last and timezone.now() - last < STALLED_AFTER else {"since": last}

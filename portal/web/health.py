@@ -3,6 +3,8 @@ import threading
 from django.contrib.auth.decorators import login_not_required
 from django.db import Error as DatabaseError
 from django.http import HttpRequest, HttpResponse
+from django.shortcuts import render
+from django.views.decorators.cache import never_cache
 
 from portal.inventory.models import Node
 
@@ -21,3 +23,9 @@ def healthz(request: HttpRequest) -> HttpResponse:
         response._has_been_logged = True  # type: ignore[attr-defined]  # expected, so no error
         return response
     return HttpResponse("ok\n", "text/plain")
+
+
+@never_cache
+def pulse(request: HttpRequest) -> HttpResponse:
+    """Open pages ask, since the worker that would tell them may be what has stopped."""
+    return render(request, "stalled.html")

@@ -1,28 +1,29 @@
-from django.contrib.auth import views as auth
-from django.urls import path, reverse_lazy
+from django.contrib.auth.views import LogoutView
+from django.urls import path
 
-from portal.web import account, people
+from portal.web import account, audit, health, imports, members, oidc, people, sign_in
 
 urlpatterns = [
     path("people/", people.people, name="people"),
     path("people/add-team/", people.edit_team, name="team-add"),
     path("people/add-user/", people.edit_user, name="user-add"),
+    path("people/import/", imports.import_people, name="people-import"),
     path("people/teams/<name>/", people.edit_team, name="team-edit"),
+    path("people/teams/<name>/members/", members.member_list, name="team-members"),
+    path("people/teams/<name>/members/<username>/", members.change, name="team-member"),
     path("people/users/<username>/", people.edit_user, name="user-edit"),
     path("people/users/<username>/invite/", people.invite, name="user-invite"),
+    path("audit/", audit.trail, name="audit"),
+    path("pulse/", health.pulse, name="pulse"),
     path("account/", account.account, name="account"),
     path("account/password/", account.password, name="password"),
+    path("account/link-ldap/", account.link_ldap, name="link-ldap"),
     path("account/tokens/<int:pk>/revoke/", account.revoke_token, name="token-revoke"),
-    path("sign-in/", auth.LoginView.as_view(template_name="account/sign_in.html"), name="sign-in"),
-    path("sign-in/<int:pk>/<token>/", account.sign_in_by_link, name="sign-in-link"),
-    path("sign-out/", auth.LogoutView.as_view(), name="sign-out"),
-    path(
-        "welcome/<uidb64>/<token>/",
-        auth.PasswordResetConfirmView.as_view(
-            template_name="account/password.html",
-            post_reset_login=True,
-            success_url=reverse_lazy("dashboard"),
-        ),
-        name="invitation",
-    ),
+    path("sign-in/", sign_in.SignIn.as_view(), name="sign-in"),
+    path("sign-in/forgot/", sign_in.forgot, name="forgot"),
+    path("sign-in/oidc/", oidc.begin, name="oidc"),
+    path("sign-in/oidc/callback/", oidc.callback, name="oidc-callback"),
+    path("sign-in/<int:pk>/<token>/", sign_in.by_link, name="sign-in-link"),
+    path("sign-out/", LogoutView.as_view(), name="sign-out"),
+    path("welcome/<uidb64>/<token>/", sign_in.ChoosePassword.as_view(), name="invitation"),
 ]

@@ -9,7 +9,7 @@ from urllib.parse import parse_qs
 from agents.logs import Log
 from portal import bus
 from portal.accounts import identity
-from portal.accounts.models import User
+from portal.accounts.models import Scope, User
 from portal.control import overview
 from portal.jobs import access, queries
 from portal.jobs.models import Job
@@ -24,6 +24,8 @@ CLOSE_FORBIDDEN = 4403
 
 class MemberSocket(Socket):
     """Checks who is asking, and goes on checking: access can end while a socket is open."""
+
+    needs = Scope.READ  # of a token. A socket that takes input needs WRITE
 
     async def connect(self) -> None:
         if not await in_thread(self._allowed):
@@ -45,7 +47,7 @@ class MemberSocket(Socket):
                 return await self.close(CLOSE_FORBIDDEN)
 
     def _allowed(self) -> bool:
-        user = identity.user_of(dict(self.scope["headers"]))
+        user = identity.user_of(dict(self.scope["headers"]), self.needs)
         return user is not None and self.allows(user)
 
 

@@ -8,7 +8,7 @@ from django.db import transaction
 from django.urls import URLResolver, get_resolver, resolve, reverse
 from rest_framework.test import APIClient
 
-from portal.accounts import tokens
+from portal.accounts import members, tokens
 from portal.jobs import services as jobs
 from portal.jobs import snapshots
 from portal.notices.services import announce_events
@@ -22,6 +22,7 @@ MEMBERS = {"owner", "teammate", "outsider", "admin"}
 EVERYONE = {*MEMBERS, "anonymous"}
 INSIDE = CANCELLERS = {"owner", "admin"}
 OWNER, ADMIN, NOBODY = {"owner"}, {"admin"}, set()
+LEADS = {"teammate", "admin"}
 
 PAGES = (
     "",
@@ -49,6 +50,7 @@ ADMIN_PAGES = (
     "people/teams/vision/",
     "people/users/owner/",
 )
+PAGES += ("pulse/",)
 ROUTES = [
     *(("GET", page, None, MEMBERS) for page in PAGES),
     *(("GET", f"api/v1/{path}", None, MEMBERS) for path in READS),
@@ -59,6 +61,7 @@ ROUTES = [
     ),
     ("GET", "healthz", None, EVERYONE),
     ("GET", "sign-in/", None, EVERYONE),
+    ("GET", "sign-in/forgot/", None, EVERYONE),
     ("GET", "welcome/MQ/bad/", None, EVERYONE),
     ("GET", "jobs/{job}/copy/", None, INSIDE),
     ("GET", "api/v1/jobs/{job}/speed/", None, INSIDE),
@@ -73,7 +76,24 @@ ROUTES = [
     ("POST", "nodes/n1/retire/", {}, ADMIN),
     ("POST", "nodes/n1/gpus/{gpu}/clear-fault/", {}, ADMIN),
     ("POST", "people/users/owner/invite/", {}, ADMIN),
-    ("POST", "account/", {"name": "t"}, MEMBERS),
+    ("POST", "account/", {"name": "t", "scopes": ["read"]}, MEMBERS),
+    ("GET", "audit/", None, ADMIN),
+    ("GET", "api/v1/audit/", None, ADMIN),
+    ("GET", "metrics", None, MEMBERS),
+    ("GET", "people/import/", None, ADMIN),
+    ("POST", "api/v1/users/owner/invite/", {}, ADMIN),
+    ("GET", "people/teams/vision/members/", None, LEADS),
+    ("POST", "people/teams/vision/members/", {"username": "outsider"}, LEADS),
+    ("POST", "people/teams/vision/members/owner/", {"remove": ""}, LEADS),
+    ("POST", "people/teams/vision/members/owner/", {"lead": ""}, ADMIN),
+    ("POST", "people/teams/vision/members/teammate/", {"remove": ""}, ADMIN),
+    ("POST", "people/teams/vision/members/teammate/", {}, ADMIN),
+    ("POST", "people/teams/speech/members/", {"username": "teammate"}, ADMIN),
+    ("PUT", "api/v1/teams/vision/members/outsider/", {}, LEADS),
+    ("PUT", "api/v1/teams/vision/members/outsider/", {"is_lead": True}, ADMIN),
+    ("DELETE", "api/v1/teams/vision/members/owner/", None, LEADS),
+    ("DELETE", "api/v1/teams/vision/members/teammate/", None, ADMIN),
+    ("DELETE", "api/v1/teams/speech/members/outsider/", None, ADMIN),
     ("POST", "account/tokens/{token}/revoke/", {}, OWNER),
     ("GET", "api/v1/jobs/{job}/log/", None, INSIDE),
     ("POST", "api/v1/jobs/", {"command": "true"}, MEMBERS),
@@ -113,11 +133,16 @@ ROUTES = [
     ("POST", "api/v1/agent/join/", {"name": "n9"}, NOBODY),
     ("GET", "api/v1/agent/install.sh", None, NOBODY),
 ]
-TESTED_APART = ("/sign-in/1/bad/", "/sign-out/")  # in test_people
+TESTED_APART = (
+    *("/sign-in/1/bad/", "/sign-out/"),  # test_people
+    *("/sign-in/oidc/", "/sign-in/oidc/callback/", "/account/link-ldap/"),  # test_directories
+    "/api/v1/imports/",  # test_import
+)
 
 
 @pytest.fixture
 def names(lab):
+    members.join(lab.teammate.own_teams[0], lab.teammate, is_lead=True)
     agent = lab.agent()
     job = lab.submit(command=f"echo {SECRET}", env={"KEY": SECRET}, workdir=f"/{SECRET}", retries=1)
     outputs_of(agent.key(job)).append(0, gzip.decompress(archive("result").read()), 1 << 20)
@@ -169,6 +194,8 @@ def test_a_route_lets_in_exactly_who_it_should(lab, names, method, path, data, a
 def test_the_table_above_has_every_route():
     def views(patterns):
         for pattern in patterns:
+            if getattr(pattern, "namespace", None) == "admin":  # test_back_door walks them all
+                continue
             yield from (
                 views(pattern.url_patterns)
                 if isinstance(pattern, URLResolver)

@@ -1,11 +1,15 @@
+from typing import Any
+
 from portal import links
 from portal.accounts import tokens
 from portal.accounts.models import User
+from portal.audit.services import record
 from portal.server.user_command import UserCommand
 
 
 class Command(UserCommand):
     help = "Print a link that signs a user in, once."
 
-    def line_for(self, user: User) -> str:
+    def line_for(self, user: User, options: dict[str, Any]) -> str:
+        record("sign-in link", str(user), {}, {"works": "once"})
         return links.absolute(tokens.sign_in_path(user))

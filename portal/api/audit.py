@@ -1,0 +1,36 @@
+from typing import Any
+
+from rest_framework import mixins, serializers, viewsets
+from rest_framework.request import Request
+
+from portal.api.conventions import AdminsWrite, caller
+from portal.audit.models import Entry
+from portal.audit.queries import EntryFilter
+
+
+class AdminsOnly(AdminsWrite):
+    def has_permission(self, request: Request, view: Any) -> bool:
+        return super().has_permission(request, view) and caller(request).is_admin
+
+
+class ChangeSerializer(serializers.ModelSerializer[Entry]):
+    before = serializers.DictField(help_text="The fields that changed, as they were.")
+    after = serializers.DictField()
+
+    class Meta:
+        model = Entry
+        fields: tuple[str, ...] = ("kind", "subject", "action", "before", "after")
+
+
+class AuditEntrySerializer(ChangeSerializer):
+    class Meta(ChangeSerializer.Meta):
+        fields = ("id", "at", "actor", "via", *ChangeSerializer.Meta.fields)
+
+
+class AuditViewSet(mixins.ListModelMixin, viewsets.GenericViewSet[Entry]):
+    """Who changed what, newest first."""
+
+    queryset = Entry.objects.all()
+    serializer_class = AuditEntrySerializer
+    permission_classes = (AdminsOnly,)
+    filterset_class = EntryFilter

@@ -1,0 +1,48 @@
+from drf_spectacular.types import OpenApiTypes
+from drf_spectacular.utils import extend_schema
+from rest_framework import serializers
+from rest_framework.exceptions import UnsupportedMediaType
+from rest_framework.request import Request
+from rest_framework.response import Response
+from rest_framework.views import APIView
+
+from portal.api.audit import ChangeSerializer
+from portal.api.conventions import AdminsWrite
+from portal.roster import importing
+from portal.validation import StrictSerializer, parameters
+
+
+class ImportParameters(StrictSerializer):
+    dry_run = serializers.BooleanField(default=False, help_text="Only say what would change.")
+    fingerprint = serializers.CharField(
+        default="", help_text="A dry run's. If the changes now differ, it is a 409 with them."
+    )
+    invite = serializers.BooleanField(default=False, help_text="Mail the new users a link.")
+
+
+class ImportSerializer(serializers.Serializer[importing.Result]):
+    of = serializers.CharField(help_text="`users` or `teams`.")
+    rows = serializers.IntegerField()
+    applied = serializers.BooleanField()
+    changes = ChangeSerializer(many=True)
+    warnings = serializers.ListField(child=serializers.CharField())
+    fingerprint = serializers.CharField()
+
+
+class ImportView(APIView):
+    parser_classes = ()
+    permission_classes = (AdminsWrite,)
+
+    @extend_schema(
+        request={"text/csv": OpenApiTypes.BINARY},
+        parameters=[ImportParameters],
+        responses={200: ImportSerializer, 409: ImportSerializer},
+    )
+    def post(self, request: Request) -> Response:
+        """Add and change users or teams from a CSV file, the request's body. All or nothing."""
+        if request.content_type.startswith(("multipart/", "application/json")):
+            raise UnsupportedMediaType("", "Send the file itself as the body, as text/csv.")
+        wish = parameters(ImportParameters, request)
+        result = importing.run(request.body, **wish)
+        stale = not (result.applied or wish["dry_run"])
+        return Response(ImportSerializer(result).data, status=409 if stale else 200)

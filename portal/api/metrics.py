@@ -1,0 +1,132 @@
+"""/metrics for Prometheus. Read from the database at each scrape, so every process agrees."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from datetime import datetime, timedelta
+from statistics import fmean
+from typing import Any
+
+from django.db.models import Count, Min
+from django.http import HttpResponse
+from django.utils import timezone
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+from rest_framework.authentication import SessionAuthentication
+from rest_framework.request import Request
+from rest_framework.views import APIView
+
+from portal.accounts.models import Team
+from portal.api.authentication import MetricsAuthentication
+from portal.control import overview
+from portal.control.models import Pulse, SchedulerMemory
+from portal.inventory.models import NodeState
+from portal.jobs import queries
+from portal.jobs.models import PLACED, Hold, Job, State
+
+RECENT = timedelta(hours=1)
+QUANTILES = (0.5, 0.9, 0.99)
+
+
+class MetricsView(APIView):
+    """It tells nothing that a member cannot see on the pages."""
+
+    authentication_classes = (MetricsAuthentication, SessionAuthentication)
+    schema = None
+
+    def get(self, request: Request) -> HttpResponse:
+        return HttpResponse(generate_latest(Cluster()), CONTENT_TYPE_PLAIN_0_0_4)
+
+
+class Cluster(Collector):
+    def collect(self) -> Iterator[Metric]:
+        now, teams, picture = timezone.now(), list(Team.objects.all()), overview.current()
+        yield from _queue(teams, now)
+        yield from _waits(now)
+        yield from _gpus(teams, picture)
+        yield from _fragmentation(picture)
+        yield from _scheduler(now)
+
+
+def _queue(teams: list[Team], now: datetime) -> Iterator[Metric]:
+    jobs = Job.objects.filter(is_sweep=False, state__in=(State.QUEUED, *PLACED)).order_by()
+    rows = jobs.values_list("team", "state").annotate(Count("id"))
+    counts = {(team, state): count for team, state, count in rows}
+    yield _gauge(
+        "jobs",
+        "Jobs that have not ended. A sweep's tasks count one each.",
+        ("team", "state"),
+        {(t.name, s): counts.get((t.pk, s), 0) for t in teams for s in (State.QUEUED, *PLACED)},
+    )
+    waiting = jobs.filter(state=State.QUEUED, hold=Hold.NONE, started_at=None)
+    oldest = dict(waiting.values_list("team").annotate(Min("submitted_at")))
+    yield _gauge(
+        "oldest_wait_seconds",
+        "Age of the oldest job that has never started and waits for no other job.",
+        ("team",),
+        {(team.name,): (now - oldest.get(team.pk, now)).total_seconds() for team in teams},
+    )
+
+
+def _waits(now: datetime) -> Iterator[Metric]:
+    started = Job.objects.filter(is_sweep=False, started_at__gt=now - RECENT).order_by()
+    waits = sorted(
+        max((start - submitted).total_seconds(), 0)
+        for submitted, start in started.values_list("submitted_at", "started_at")
+        if start
+    )
+    yield _gauge(
+        "recent_wait_seconds",
+        "From submission to first start, over the jobs that started in the last hour.",
+        ("percentile",),
+        {(f"{q * 100:g}",): waits[math.ceil(q * len(waits)) - 1] for q in QUANTILES if waits},
+    )
+
+
+def _gpus(teams: list[Team], picture: overview.Overview) -> Iterator[Metric]:
+    states = Counter({(kind.type, s): 0 for kind in picture.types for s in ("free", "held")})
+    states.update((gpu.type, gpu.state) for gpu in picture.gpus)
+    yield _gauge("gpus", "GPUs by type and state.", ("type", "state"), states)
+    loads = defaultdict(list)
+    for gpu in picture.gpus:
+        if gpu.state == "held" and gpu.sample.utilization is not None:
+            loads[gpu.type,].append(gpu.sample.utilization / 100)
+    means = {kind: fmean(values) for kind, values in loads.items()}
+    yield _gauge("held_gpu_utilization_ratio", "Mean over the held GPUs.", ("type",), means)
+    held = queries.held_gpus("team")
+    by_team = {(team.name,): held[team.pk] for team in teams}
+    yield _gauge("team_held_gpus", "GPUs that the team's jobs hold.", ("team",), by_team)
+    by_team = {(team.name,): team.for_scheduler().guarantee for team in teams}
+    yield _gauge("team_guaranteed_gpus", "The team's guarantee.", ("team",), by_team)
+    nodes = Counter({(state.value,): 0 for state in (NodeState.ONLINE, NodeState.SILENT)})
+    nodes.update((node.state,) for node in picture.nodes)
+    yield _gauge("nodes", "Nodes that are not retired.", ("state",), nodes)
+
+
+def _fragmentation(picture: overview.Overview) -> Iterator[Metric]:
+    stranded = {(cause,): count for cause, count in picture.stranded.items()}
+    yield _gauge("stranded_gpus", "Free GPUs that no waiting job can use.", ("cause",), stranded)
+    largest = {(kind.type, "one_node"): kind.largest_on_one_node for kind in picture.types}
+    largest |= {(kind.type, "spread"): kind.largest_spread for kind in picture.types}
+    yield _gauge(
+        "largest_job_gpus", "The largest job that could start now.", ("type", "shape"), largest
+    )
+
+
+def _scheduler(now: datetime) -> Iterator[Metric]:
+    pulse = Pulse.objects.first()
+    age = max((now - pulse.ticked_at).total_seconds(), 0) if pulse else math.inf
+    yield _gauge("tick_age_seconds", "Since the scheduler last noted a tick.", (), {(): age})
+    memory = SchedulerMemory.objects.defer("stored").first() or SchedulerMemory()
+    yield CounterMetricFamily("gpuyard_solver_runs", "Runs of the solver.", memory.solver_runs)
+    yield CounterMetricFamily(
+        "gpuyard_solver_fallbacks", "Those that failed or timed out.", memory.solver_fallbacks
+    )
+
+
+def _gauge(name: str, text: str, labels: tuple[str, ...], values: Mapping[Any, float]) -> Metric:
+    family = GaugeMetricFamily(f"gpuyard_{name}", text, labels=labels)
+    for key, value in values.items():
+        family.add_metric([str(part) for part in key], value)
+    return family

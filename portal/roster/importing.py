@@ -1,0 +1,181 @@
+"""Users or teams from a CSV file: all of it or none, and a preview that is the same run undone."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from itertools import zip_longest
+from typing import Any
+
+from django.core.exceptions import ValidationError as ModelError
+from django.db import transaction
+from rest_framework.serializers import ValidationError
+
+from portal.accounts import invitations, services
+from portal.accounts.models import Team, User
+from portal.audit import services as audit
+from portal.audit.models import Action, Entry
+from portal.roster import cells, guarantees, sheet
+from portal.roster.cells import Column
+from portal.roster.serializers import TeamFields, UserFields
+from portal.roster.sheet import Row
+from portal.validation import messages
+
+MAX_PROBLEMS = 50
+
+
+@dataclass(frozen=True)
+class Table:
+    of: str
+    key: str
+    columns: Mapping[str, Column]
+    fields: type[UserFields | TeamFields]
+
+
+USERS = Table("users", "username", cells.USER_COLUMNS, UserFields)
+TEAMS = Table("teams", "name", cells.TEAM_COLUMNS, TeamFields)
+
+
+@dataclass(frozen=True)
+class Result:
+    of: str
+    rows: int
+    changes: list[Entry]
+    warnings: list[str]
+    applied: bool
+
+    @property
+    def fingerprint(self) -> str:
+        facts = [(e.kind, e.subject, e.action, e.before, e.after) for e in self.changes]
+        return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+    @property
+    def new_users(self) -> list[str]:
+        return [e.subject for e in self.changes if (e.kind, e.action) == ("user", Action.CREATED)]
+
+
+def run(data: bytes, dry_run: bool, fingerprint: str = "", invite: bool = False) -> Result:
+    """With a preview's `fingerprint`, it is applied only if it still does just what was shown."""
+    try:
+        header, rows = sheet.read(data, _is_heading)
+    except sheet.SheetError as error:
+        raise ValidationError({"file": [str(error)]}) from None
+    table, columns = _columns(header)
+    with transaction.atomic():
+        with audit.watching() as changes:
+            _save_all(table, header, columns, rows)
+        result = Result(table.of, len(rows), changes, guarantees.warnings(), applied=False)
+        if dry_run or fingerprint not in ("", result.fingerprint):
+            transaction.set_rollback(True)
+            return result
+        audit.record("import", table.of, {}, {"rows": len(rows), "changes": len(changes)})
+    if invite:
+        new = User.objects.filter(username__in=result.new_users, is_active=True)
+        invitations.mail_invitations(list(new))
+    return replace(result, applied=True)
+
+
+def _is_heading(cell: str) -> bool:
+    return cells.key(cell) in USERS.columns or cells.key(cell) in TEAMS.columns
+
+
+def _columns(header: Row) -> tuple[Table, list[Column | None]]:
+    """None for a column to pass over."""
+    keys = ["" if cell.startswith("#") else cells.key(cell) for cell in header.cells]
+    for table in (USERS, TEAMS):
+        columns = [table.columns.get(key) for key in keys]
+        fields = [column.field for column in columns if column]
+        if table.key in fields:
+            break
+    else:
+        raise ValidationError({"file": [f"Line {header.line}: name a column username or team."]})
+    problems = []
+    for cell, key, column in zip(header.cells, keys, columns, strict=True):
+        where = f"Line {header.line}, column {cell[:80]!r}"
+        if column and fields.count(column.field) > 1:
+            problems.append(f"{where}: another column means the same.")
+        elif key and not column:
+            close = [table.columns[k].field for k in get_close_matches(key[:80], table.columns, 1)]
+            hint = "".join(f" Did you mean {name}?" for name in close)
+            problems.append(
+                f"{where}: {table.of} have no such field.{hint} A # before it skips it."
+            )
+    if problems:
+        raise ValidationError({"file": problems[:MAX_PROBLEMS]})
+    return table, columns
+
+
+def _save_all(table: Table, header: Row, columns: list[Column | None], rows: list[Row]) -> None:
+    problems: list[str] = []
+    lines: dict[str, int] = {}
+    read = []
+    for row in rows:
+        with _noting(row, problems):
+            values = _values(header, columns, row)
+            if not (name := values.get(table.key)):
+                raise ValidationError({table.key: ["It is empty."]})
+            if (first := lines.setdefault(name.casefold(), row.line)) != row.line:
+                raise ValidationError({table.key: [f"{name[:80]} is on line {first} too."]})
+            read.append((row, values))
+    # New admins first, or handing over would be refused as removing the only one.
+    for row, values in sorted(read, key=lambda pair: not pair[1].get("is_admin")):
+        if len(problems) < MAX_PROBLEMS:
+            with _noting(row, problems):
+                _save(table, values)
+    if problems:
+        problems.sort(key=lambda text: int(text.split()[1].strip(",:")))
+        raise ValidationError({"file": problems[:MAX_PROBLEMS]})
+
+
+@contextmanager
+def _noting(row: Row, problems: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        by_field = error.detail if isinstance(error.detail, dict) else {"row": error.detail}
+        for field, detail in by_field.items():
+            problems.append(f"Line {row.line}, {field}: {' '.join(messages(detail))[:300]}")
+
+
+def _values(header: Row, columns: list[Column | None], row: Row) -> dict[str, Any]:
+    """An empty cell leaves its field as it is."""
+    values, problems = {}, {}
+    table = zip_longest(header.cells, columns, row.cells)
+    for number, (heading, column, cell) in enumerate(table, 1):
+        if cell and not heading:
+            problems[f"column {number}"] = [f"{cell[:80]!r} has no heading above it."]
+        elif cell and column:
+            try:
+                values[column.field] = column.value(cell)
+            except ValueError as error:
+                problems[column.field] = [f"{cell[:80]!r}: {error}"]
+    if problems:
+        raise ValidationError(problems)
+    return values
+
+
+def _save(table: Table, values: dict[str, Any]) -> None:
+    model: type[User | Team] = table.fields.Meta.model
+    name = values[table.key]
+    namesakes = list(model.objects.filter(**{f"{table.key}__iexact": name}))
+    stored = next((each for each in namesakes if str(each) == name), None)
+    if namesakes and not stored:  # a spreadsheet capitalises names unasked
+        raise ValidationError({table.key: [f"{name} differs from {namesakes[0]} only in case."]})
+    for team in values.get("teams", ()):
+        _make_team(team)
+    serializer = table.fields(stored, values, partial=stored is not None)
+    serializer.is_valid(raise_exception=True)
+    serializer.save()
+
+
+def _make_team(name: str) -> None:
+    namesakes = list(Team.objects.filter(name__iexact=name).values_list("name", flat=True))
+    if name in namesakes:
+        return
+    if namesakes:
+        raise ValidationError({"teams": [f"{name} differs from {namesakes[0]} only in case."]})
+    try:
+        services.team_named(name)
+    except ModelError as error:
+        raise ValidationError({"teams": [f"{name[:80]!r}: {error.messages[0]}"]}) from None
