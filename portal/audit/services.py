@@ -52,13 +52,12 @@ def record(
 @contextmanager
 def changing(kind: str, instance: models.Model, *fields: str) -> Iterator[None]:
     """Record what the block does to these fields of the stored row. The two commit together."""
+    model = instance.__class__  # `type` would not see through a request's lazy user
     with transaction.atomic():
         pk = instance.pk  # which `delete` clears, and a first `save` sets
-        old_name, before = _stored(type(instance), pk, fields)
+        old_name, before = _stored(model, pk, fields)
         yield
-        new_name, after = _stored(
-            type(instance), pk if instance.pk is None else instance.pk, fields
-        )
+        new_name, after = _stored(model, pk if instance.pk is None else instance.pk, fields)
         record(kind, new_name or old_name, before, after)
 
 

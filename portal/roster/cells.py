@@ -31,7 +31,9 @@ def number(text: str) -> int | float:
         raise ValueError(f"It can be read in two ways. Write {whole}{rest} or {small}.")
     for group, point in (",.", ".,"):
         grouped = rf"[1-9]\d{{0,2}}(?:[{group}]\d{{3}})+"
-        if re.fullmatch(rf"[+-]?(?:{grouped}|\d+)(?:[{point}]\d+)?(?:[eE][+-]?\d\d?)?", plain):
+        if re.fullmatch(
+            rf"[+-]?(?:{grouped}|\d{{1,20}})(?:[{point}]\d+)?(?:[eE][+-]?\d\d?)?", plain
+        ):
             value = float(plain.replace(group, "").replace(point, "."))
             return int(value) if value.is_integer() else value
     raise ValueError("Write a number.")

@@ -64,7 +64,7 @@ def begin(request: HttpRequest) -> HttpResponse:
                 "login",
                 next_url=target if url_has_allowed_host_and_scheme(target, None) else None,
                 data={"link": request.user.pk if "link" in request.POST else None, "nonce": nonce},
-            auth_params={"nonce": nonce},
+                auth_params={"nonce": nonce},
             )
         )
     except (RequestException, KeyError) as error:

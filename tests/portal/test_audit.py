@@ -1,12 +1,14 @@
-from datetime import datetime
+from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
 
 import pytest
+from django.utils import timezone
 
 from portal.accounts.models import Team
 from portal.audit.actors import acting_as
 from portal.audit.models import Entry
 from portal.audit.services import changing, record
+from tests.portal.test_people import command
 
 
 def entries(**where):
@@ -46,3 +48,40 @@ def test_a_block_is_recorded_from_creation_to_deletion_unless_it_fails(db):
         ("changed", "t", {"weight": 1}, {"weight": 2}),
         ("deleted", "t", {"weight": 2}, {}),
     ]
+
+
+def test_pages_rest_and_commands_say_who_changed_what(lab):
+    api, browser = lab.api(lab.admin), lab.browser(lab.admin)
+    Entry.objects.all().delete()
+    browser.post("/people/teams/ops/", {"name": "ops", "weight": 3, "guaranteed_gpus": 0})
+    api.patch("/api/v1/users/owner/", {"max_gpus": 2, "teams": ["ops"]})
+    browser.put("/api/v1/teams/ops/members/owner/", {"is_lead": True}, format="json")
+    secret = command("token", "owner")
+    assert api.patch("/api/v1/users/admin/", {"is_admin": False}).status_code == 400
+    found = api.get("/api/v1/audit/").json()["results"][::-1]
+    assert [(e["actor"].split(":")[0], e["via"], e["action"], e["subject"]) for e in found] == [
+        ("admin", "page", "changed", "ops"),
+        ("admin", "token test", "changed", "owner"),
+        ("admin", "token test", "deleted", "owner in vision"),
+        ("admin", "token test", "created", "owner in ops"),
+        ("admin", "REST", "changed", "owner in ops"),
+        ("unix", "command", "created", "owner: gpuyard-server token"),
+    ]
+    assert (found[0]["before"], found[0]["after"]) == ({"weight": 1}, {"weight": 3})
+    assert secret[3:] not in str(found)
+
+
+def test_the_trail_is_filtered_alike_on_its_page_and_in_rest(lab):
+    api, browser = lab.api(lab.admin), lab.browser(lab.admin)
+    lab.ahead += timedelta(days=3)
+    with acting_as("someone", "page"):
+        record("thing", "<b>bold</b>", {"x": 1}, {"x": "<i>"})
+    since = f"since={timezone.now() - timedelta(days=1):%F}"
+    for query in ("actor=someone", "kind=thing", "search=BOLD", "action=changed", since):
+        assert api.get(f"/api/v1/audit/?{query}").json()["count"] == 1, query
+        page = browser.get(f"/audit/?{query}")
+        assert len(page.context["page"]) == 1, query
+    assert "&lt;b&gt;bold" in page.text
+    assert "&lt;i&gt;" in page.text
+    for path in ("/audit/?since=soon", "/api/v1/audit/?since=soon", "/api/v1/audit/?who=x"):
+        assert browser.get(path).status_code == 400

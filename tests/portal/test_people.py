@@ -56,6 +56,10 @@ def test_an_admin_sets_weights_and_caps_on_a_page_or_through_rest(lab):
         ("teams/vision/", {"max_gpus": 1, "guaranteed_gpus": 2}),
         ("teams/vision/", {"cap": 1}),
         ("teams/vision/", {"name": "speech"}),
+        ("teams/vision/", {"max_by_type": {"tpu": 1}}),
+        ("teams/vision/", {"monthly_budget": -1}),
+        ("users/owner/", {"max_time_limit_s": 0}),
+        ("users/owner/", {"max_gpus": 1, "guaranteed_gpus": 2}),
         ("users/owner/", {"unix_account": "root"}),
         ("users/owner/", {"username": ".."}),
         ("users/admin/", {"is_admin": False}),
@@ -63,6 +67,56 @@ def test_an_admin_sets_weights_and_caps_on_a_page_or_through_rest(lab):
 )
 def test_a_change_that_makes_no_sense_is_refused(lab, path, change):
     assert lab.api(lab.admin).patch(f"/api/v1/{path}", change).status_code == 400
+
+
+@pytest.mark.parametrize("holder", ["teams/vision", "users/owner"])
+def test_limits_typed_on_a_page_come_back_in_rest_and_on_the_page(lab, holder):
+    lab.agent()
+    admin = lab.browser(lab.admin)
+    same = {"guaranteed_gpus": 2, "max_queued_jobs": 0, "monthly_budget": 1.5}
+    typed = {"name": "vision", "weight": 1, "username": "owner", "is_active": "on", **same}
+    refused = admin.post(f"/people/{holder}/", {**typed, "max_time_limit_s": "36"})
+    assert "with units" in refused.text
+    assert 'value="36"' in refused.text
+    admin.post(f"/people/{holder}/", {**typed, "max_time_limit_s": "36h", "max_of_a100": 0})
+    stored = {**same, "max_time_limit_s": 36 * 3600, "max_by_type": {"a100": 0}}
+    assert lab.api().get(f"/api/v1/{holder}/").json().items() >= stored.items()
+    assert 'value="1d 12h"' in admin.get(f"/people/{holder}/").text
+
+
+def test_guarantees_beyond_the_cluster_draw_a_warning_and_beyond_a_cap_a_refusal(lab):
+    lab.agent("n1", 4, "a100"), lab.agent("n2", 4, "v100")
+    admin, typed = lab.browser(lab.admin), {"name": "ops", "weight": 1, "guaranteed_gpus": 0}
+    refused = admin.post("/people/teams/ops/", {**typed, "of_a100": 5, "max_of_a100": 4})
+    assert "cap of 4 for a100 is below" in refused.text
+    page = admin.post("/people/teams/ops/", {**typed, "of_a100": 5}, follow=True)
+    (warning,) = page.context["warnings"]
+    assert "of a100 add up to 5 GPUs, and the cluster has 4" in warning
+    saved = lab.api(lab.admin).patch("/api/v1/teams/speech/", {"guaranteed_gpus": 4}).json()
+    assert "add up to 9 GPUs, and the cluster has 8" in saved["warnings"][0]
+
+
+def test_a_lead_adds_and_removes_members_and_stays_lead_through_other_edits(lab):
+    admin, lead = lab.api(lab.admin), lab.api()
+    admin.patch("/api/v1/teams/vision/", {"leads": ["owner"]})
+    admin.patch("/api/v1/users/owner/", {"teams": ["ops", "vision"]})
+    lead.put("/api/v1/teams/vision/members/outsider/")
+    lead.delete("/api/v1/teams/vision/members/teammate/")
+    team = lead.get("/api/v1/teams/vision/").json()
+    assert (team["members"], team["leads"]) == (["outsider", "owner"], ["owner"])
+    assert lead.patch("/api/v1/teams/vision/", {"max_gpus": 99}).status_code == 403
+    assert admin.patch("/api/v1/teams/vision/", {"leads": []}).json()["leads"] == []
+    assert lead.put("/api/v1/teams/vision/members/teammate/").status_code == 403
+
+
+def test_an_email_address_is_shown_only_to_its_owner_and_to_admins(lab):
+    command("adduser", "owner", "--email", "private@example.org")
+    readers = (lab.owner, lab.admin, lab.teammate)
+    assert ["private@" in lab.api(u).get("/api/v1/users/").text for u in readers] == [
+        True,
+        True,
+        False,
+    ]
 
 
 def test_a_team_with_jobs_on_record_is_kept(lab):
