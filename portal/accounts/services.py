@@ -103,8 +103,10 @@ def save_user(user: User, teams: Collection[Team] | None = None, default_team: b
 def check_user(user: User) -> None:
     """Inside a transaction."""
     _check_cap("max_gpus", user.max_gpus, user.guaranteed_gpus)
-    admins = User.objects.select_for_update(no_key=True).filter(is_admin=True, is_active=True)
-    if [admin.pk for admin in admins] == [user.pk] and not (user.is_admin and user.is_active):
+    admins = User.objects.filter(is_admin=True, is_active=True)
+    if (user.is_admin and user.is_active) or not admins.filter(pk=user.pk).exists():
+        return
+    if [admin.pk for admin in admins.select_for_update(no_key=True)] == [user.pk]:
         raise ValidationError({"is_admin": ["This is the only admin. Make another one first."]})
 
 

@@ -1,3 +1,5 @@
+import re
+
 from django.db import models
 
 
@@ -41,6 +43,8 @@ def _in_words(value: object) -> str:
             return "yes" if value else "no"
         case int() | float():
             return str(value).removesuffix(".0")
+        case str() if time := re.fullmatch(r"([-\d]{10})T([:\d]{8})[.\d]*\+00:00", value):
+            return f"{time[1]} {time[2]} UTC"
         case list() if value:
             return ", ".join(map(_in_words, value))
         case dict() if value:

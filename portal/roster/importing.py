@@ -23,6 +23,7 @@ from portal.roster.sheet import Row
 from portal.validation import messages
 
 MAX_PROBLEMS = 50
+SUMS = ("total", "totals", "subtotal", "sum", "summe", "gesamt", "somme")
 
 
 @dataclass(frozen=True)
@@ -61,11 +62,12 @@ def run(data: bytes, dry_run: bool, fingerprint: str = "", invite: bool = False)
         header, rows = sheet.read(data, _is_heading)
     except sheet.SheetError as error:
         raise ValidationError({"file": [str(error)]}) from None
-    table, columns = _columns(header)
+    table, columns, warnings = _columns(header)
     with transaction.atomic():
         with audit.watching() as changes:
             _save_all(table, header, columns, rows)
-        result = Result(table.of, len(rows), changes, guarantees.warnings(), applied=False)
+        warnings += guarantees.warnings()
+        result = Result(table.of, len(rows), changes, warnings, applied=False)
         if dry_run or fingerprint not in ("", result.fingerprint):
             transaction.set_rollback(True)
             return result
@@ -80,8 +82,8 @@ def _is_heading(cell: str) -> bool:
     return cells.key(cell) in USERS.columns or cells.key(cell) in TEAMS.columns
 
 
-def _columns(header: Row) -> tuple[Table, list[Column | None]]:
-    """None for a column to pass over."""
+def _columns(header: Row) -> tuple[Table, list[Column | None], list[str]]:
+    """None stands for a column to pass over. The warnings name those that no # marks."""
     keys = ["" if cell.startswith("#") else cells.key(cell) for cell in header.cells]
     for table in (USERS, TEAMS):
         columns = [table.columns.get(key) for key in keys]
@@ -90,20 +92,26 @@ def _columns(header: Row) -> tuple[Table, list[Column | None]]:
             break
     else:
         raise ValidationError({"file": [f"Line {header.line}: name a column username or team."]})
-    problems = []
+    problems, warnings = [], []
     for cell, key, column in zip(header.cells, keys, columns, strict=True):
         where = f"Line {header.line}, column {cell[:80]!r}"
         if column and fields.count(column.field) > 1:
             problems.append(f"{where}: another column means the same.")
+        elif key and not column and (doubt := _doubt(table, key[:80])):
+            problems.append(f"{where}: {doubt} A # before it skips it.")
         elif key and not column:
-            close = [table.columns[k].field for k in get_close_matches(key[:80], table.columns, 1)]
-            hint = "".join(f" Did you mean {name}?" for name in close)
-            problems.append(
-                f"{where}: {table.of} have no such field.{hint} A # before it skips it."
-            )
+            warnings.append(f"The column {cell[:80]!r} is skipped: {table.of} have no such field.")
     if problems:
         raise ValidationError({"file": problems[:MAX_PROBLEMS]})
-    return table, columns
+    return table, columns, warnings[:MAX_PROBLEMS]
+
+
+def _doubt(table: Table, key: str) -> str:
+    """Why an unknown heading looks like a slip rather than a column of notes."""
+    if table is TEAMS and key in USERS.columns:
+        return "it is for users, but no column is named username."
+    close = get_close_matches(key, table.columns, 1, cutoff=0.8)
+    return f"Did you mean {table.columns[close[0]].field}?" if close else ""
 
 
 def _save_all(table: Table, header: Row, columns: list[Column | None], rows: list[Row]) -> None:
@@ -162,6 +170,8 @@ def _save(table: Table, values: dict[str, Any]) -> None:
     stored = next((each for each in namesakes if str(each) == name), None)
     if namesakes and not stored:  # a spreadsheet capitalises names unasked
         raise ValidationError({table.key: [f"{name} differs from {namesakes[0]} only in case."]})
+    if not stored and name.lower() in SUMS:
+        raise ValidationError({table.key: [f"{name} looks like a row of sums. Delete it."]})
     for team in values.get("teams", ()):
         _make_team(team)
     serializer = table.fields(stored, values, partial=stored is not None)

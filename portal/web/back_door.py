@@ -1,7 +1,7 @@
 """Django's admin, for admins only. It writes only through the services."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from django import forms
 from django.contrib import admin, messages
@@ -82,6 +82,9 @@ class ReadOnly(admin.ModelAdmin[Any]):
 
 def _checked_by(check: Callable[[Any], None]) -> type[forms.ModelForm[Any]]:
     class Form(forms.ModelForm[Any]):
+        class Meta:
+            labels: ClassVar = {"max_time_limit_s": "Longest run, in seconds"}
+
         def full_clean(self) -> None:
             super().full_clean()
             if self.is_bound and not self.errors:

@@ -101,11 +101,19 @@ def test_a_file_that_cannot_be_read_is_refused_with_the_cause(lab):
         b"username\na\0b\n": "not text",
         b'username,email\na,"x\nb,y\n': "Line 2 is not valid CSV",
         b"username,max_gpu\na,1\n": "Did you mean max_gpus?",
+        b"name,email\na,a@example.org\n": "no column is named username",
+        b"team,cap\na,1\nTotal,1\n": "a row of sums",
         b"username,cap,max_gpus\na,1,2\n": "means the same",
         b"username\n" + b"a\n" * 1001: "more than 1,000 rows",
         b"username\n" + b" " * (1 << 20): "larger than 1 MiB",
     }.items():
         assert cause in send(lab, data).json()["file"][0]
+
+
+def test_a_column_of_other_facts_is_skipped_but_not_silently(lab):
+    done = send(lab, "User,Name,#desk\nnew,A name,7\n").json()
+    assert done["warnings"] == ["The column 'Name' is skipped: users have no such field."]
+    assert done["applied"]
 
 
 def test_only_an_admin_imports(lab):
