@@ -34,7 +34,7 @@ def _require(by: User, team: Team, touches_a_lead: bool) -> None:
         raise PermissionDenied(LEADS_BY_ADMINS)
 
 
-@transaction.atomic
+@transaction.atomic(savepoint=False)
 def join(
     team: Team, user: User, is_lead: bool | None = None, from_directory: bool = False
 ) -> Membership:
@@ -49,7 +49,7 @@ def join(
     return membership
 
 
-@transaction.atomic
+@transaction.atomic(savepoint=False)
 def leave(membership: Membership) -> None:
     record("membership", str(membership), _facts(membership), {})
     membership.delete()

@@ -82,7 +82,7 @@ def save_user(user: User, teams: Collection[Team] | None = None, default_team: b
     """A new user with no team joins the default one, so that they can submit at once."""
     user.max_by_type = {kind.lower(): count for kind, count in user.max_by_type.items()}
     check_user(user)
-    stored = User.objects.select_for_update(no_key=True).filter(pk=user.pk).first()
+    stored = user.pk and User.objects.select_for_update(no_key=True).get(pk=user.pk)
     if stored:
         _end_what_no_longer_holds(stored, user)
     if not user.password:
@@ -91,11 +91,11 @@ def save_user(user: User, teams: Collection[Team] | None = None, default_team: b
         user.save()
     if default_team and not stored and not teams:
         teams = [team_named(DEFAULT_TEAM)]
-    if teams is not None:
+    if stored and teams is not None:
         for membership in user.memberships.exclude(team__in=teams):
             memberships.leave(membership)
-        for team in teams:  # in order, since the first joined is the default
-            memberships.join(team, user)
+    for team in teams or ():  # in order, since the first joined is the default
+        memberships.join(team, user)
     wake_scheduler()
     return user
 
@@ -103,8 +103,10 @@ def save_user(user: User, teams: Collection[Team] | None = None, default_team: b
 def check_user(user: User) -> None:
     """Inside a transaction."""
     _check_cap("max_gpus", user.max_gpus, user.guaranteed_gpus)
+    if user.pk is None or (user.is_admin and user.is_active):
+        return
     admins = User.objects.filter(is_admin=True, is_active=True)
-    if (user.is_admin and user.is_active) or not admins.filter(pk=user.pk).exists():
+    if not admins.filter(pk=user.pk).exists():  # so that most saves lock no admin
         return
     if [admin.pk for admin in admins.select_for_update(no_key=True)] == [user.pk]:
         raise ValidationError({"is_admin": ["This is the only admin. Make another one first."]})

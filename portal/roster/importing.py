@@ -1,10 +1,11 @@
 """Users or teams from a CSV file: all of it or none, and a preview that is the same run undone."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
+from functools import cache
 from itertools import zip_longest
 from typing import Any
 
@@ -23,19 +24,25 @@ from portal.roster.sheet import Row
 from portal.validation import messages
 
 MAX_PROBLEMS = 50
+MAX_MEMBERSHIPS = 3000
+LISTS = ("teams", "members", "leads")
 SUMS = ("total", "totals", "subtotal", "sum", "summe", "gesamt", "somme")
+
+Wishes = dict[int, dict[str, Any]]  # the fields to set, by line
+Problems = list[tuple[int, str]]
 
 
 @dataclass(frozen=True)
 class Table:
     of: str
+    model: type[User | Team]
     key: str
     columns: Mapping[str, Column]
     fields: type[UserFields | TeamFields]
 
 
-USERS = Table("users", "username", cells.USER_COLUMNS, UserFields)
-TEAMS = Table("teams", "name", cells.TEAM_COLUMNS, TeamFields)
+USERS = Table("users", User, "username", cells.USER_COLUMNS, UserFields)
+TEAMS = Table("teams", Team, "name", cells.TEAM_COLUMNS, TeamFields)
 
 
 @dataclass(frozen=True)
@@ -63,9 +70,15 @@ def run(data: bytes, dry_run: bool, fingerprint: str = "", invite: bool = False)
     except sheet.SheetError as error:
         raise ValidationError({"file": [str(error)]}) from None
     table, columns, warnings = _columns(header)
+    # Checked first, since on SQLite everyone else waits while the transaction is open.
+    problems: Problems = []
+    wishes = _check_all(table, _read_all(table, header, columns, rows, problems), problems)
     with transaction.atomic():
         with audit.watching() as changes:
-            _save_all(table, header, columns, rows)
+            _save_all(table, wishes, problems)
+        if problems:
+            problems.sort(key=lambda problem: problem[0])
+            raise ValidationError({"file": [text for _, text in problems[:MAX_PROBLEMS]]})
         warnings += guarantees.warnings()
         result = Result(table.of, len(rows), changes, warnings, applied=False)
         if dry_run or fingerprint not in ("", result.fingerprint):
@@ -114,36 +127,23 @@ def _doubt(table: Table, key: str) -> str:
     return f"Did you mean {table.columns[close[0]].field}?" if close else ""
 
 
-def _save_all(table: Table, header: Row, columns: list[Column | None], rows: list[Row]) -> None:
-    problems: list[str] = []
+def _read_all(
+    table: Table, header: Row, columns: list[Column | None], rows: list[Row], problems: Problems
+) -> Wishes:
+    wishes: Wishes = {}
     lines: dict[str, int] = {}
-    read = []
     for row in rows:
-        with _noting(row, problems):
+        with _noting(row.line, problems):
             values = _values(header, columns, row)
             if not (name := values.get(table.key)):
                 raise ValidationError({table.key: ["It is empty."]})
             if (first := lines.setdefault(name.casefold(), row.line)) != row.line:
                 raise ValidationError({table.key: [f"{name[:80]} is on line {first} too."]})
-            read.append((row, values))
-    # New admins first, or handing over would be refused as removing the only one.
-    for row, values in sorted(read, key=lambda pair: not pair[1].get("is_admin")):
-        if len(problems) < MAX_PROBLEMS:
-            with _noting(row, problems):
-                _save(table, values)
-    if problems:
-        problems.sort(key=lambda text: int(text.split()[1].strip(",:")))
-        raise ValidationError({"file": problems[:MAX_PROBLEMS]})
-
-
-@contextmanager
-def _noting(row: Row, problems: list[str]) -> Iterator[None]:
-    try:
-        yield
-    except ValidationError as error:
-        by_field = error.detail if isinstance(error.detail, dict) else {"row": error.detail}
-        for field, detail in by_field.items():
-            problems.append(f"Line {row.line}, {field}: {' '.join(messages(detail))[:300]}")
+            wishes[row.line] = values
+    if sum(len(values.get(f, ())) for values in wishes.values() for f in LISTS) > MAX_MEMBERSHIPS:
+        text = f"The file names more than {MAX_MEMBERSHIPS:,} memberships. Split it."
+        raise ValidationError({"file": [text]})
+    return wishes
 
 
 def _values(header: Row, columns: list[Column | None], row: Row) -> dict[str, Any]:
@@ -163,29 +163,66 @@ def _values(header: Row, columns: list[Column | None], row: Row) -> dict[str, An
     return values
 
 
-def _save(table: Table, values: dict[str, Any]) -> None:
-    model: type[User | Team] = table.fields.Meta.model
-    name = values[table.key]
-    namesakes = list(model.objects.filter(**{f"{table.key}__iexact": name}))
-    stored = next((each for each in namesakes if str(each) == name), None)
-    if namesakes and not stored:  # a spreadsheet capitalises names unasked
-        raise ValidationError({table.key: [f"{name} differs from {namesakes[0]} only in case."]})
-    if not stored and name.lower() in SUMS:
-        raise ValidationError({table.key: [f"{name} looks like a row of sums. Delete it."]})
-    for team in values.get("teams", ()):
-        _make_team(team)
-    serializer = table.fields(stored, values, partial=stored is not None)
-    serializer.is_valid(raise_exception=True)
-    serializer.save()
+def _check_all(table: Table, wishes: Wishes, problems: Problems) -> Wishes:
+    """`teams` stays a list of names, since some are yet to be made."""
+    stored = {str(each): each for each in table.model.objects.all()}
+    names, teams = _Names(stored), _Names(Team.objects.values_list("name", flat=True))
+    checked: Wishes = {}
+    for line, values in wishes.items():
+        with _noting(line, problems):
+            name = values[table.key]
+            names.check(name, table.key)
+            if name not in stored and name.lower() in SUMS:
+                raise ValidationError({table.key: [f"{name} looks like a row of sums. Delete it."]})
+            apart = {"teams": values.pop("teams")} if "teams" in values else {}
+            for team in apart.get("teams", ()):
+                _check_team_name(team)
+                teams.check(team, "teams")
+            serializer = table.fields(stored.get(name), values, partial=name in stored)
+            serializer.is_valid(raise_exception=True)
+            checked[line] = {**serializer.validated_data, **apart}
+    return checked
 
 
-def _make_team(name: str) -> None:
-    namesakes = list(Team.objects.filter(name__iexact=name).values_list("name", flat=True))
-    if name in namesakes:
-        return
-    if namesakes:
-        raise ValidationError({"teams": [f"{name} differs from {namesakes[0]} only in case."]})
+class _Names:
+    """A spreadsheet capitalises names unasked, which must not make a second user or team."""
+
+    def __init__(self, taken: Iterable[str]) -> None:
+        self._taken = set(taken)
+        self._spelling = {name.casefold(): name for name in self._taken}
+
+    def check(self, name: str, field: str) -> None:
+        other = self._spelling.setdefault(name.casefold(), name)
+        if other != name and name not in self._taken:
+            raise ValidationError({field: [f"{name} differs from {other} only in case."]})
+
+
+def _check_team_name(name: str) -> None:
     try:
-        services.team_named(name)
+        Team(name=name).clean_fields()
     except ModelError as error:
         raise ValidationError({"teams": [f"{name[:80]!r}: {error.messages[0]}"]}) from None
+
+
+def _save_all(table: Table, wishes: Wishes, problems: Problems) -> None:
+    # Locked at once and in the order of their names, as the tick locks them.
+    named = {f"{table.key}__in": [values[table.key] for values in wishes.values()]}
+    stored = {str(s): s for s in table.model.objects.filter(**named).select_for_update(no_key=True)}
+    team_named, serializer = cache(services.team_named), table.fields()
+    # New admins first, or handing over would be refused as removing the only one.
+    for line, values in sorted(wishes.items(), key=lambda pair: not pair[1].get("is_admin")):
+        with _noting(line, problems):
+            if "teams" in values:
+                values["teams"] = [team_named(name) for name in values["teams"]]
+            instance: Any = stored.get(values[table.key]) or table.model()
+            serializer.update(instance, values)
+
+
+@contextmanager
+def _noting(line: int, problems: Problems) -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        by_field = error.detail if isinstance(error.detail, dict) else {"row": error.detail}
+        for field, detail in by_field.items():
+            problems.append((line, f"Line {line}, {field}: {' '.join(messages(detail))[:300]}"))

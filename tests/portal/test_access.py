@@ -2,6 +2,8 @@
 
 import gzip
 from collections import defaultdict
+from importlib import import_module
+from importlib.util import find_spec
 
 import pytest
 from django.db import transaction
@@ -203,7 +205,10 @@ def test_the_table_above_has_every_route():
             )
 
     fill = defaultdict(lambda: 1, plotly=reverse("plotly")[1:])
-    paths = [*(f"/{path.format_map(fill)}" for _, path, _, _ in ROUTES), *TESTED_APART]
+    listed = [*(path for _, path, _, _ in ROUTES), *TESTED_APART]
+    if find_spec("tests.portal.test_admin_access"):  # imported late, since it may import this
+        listed += import_module("tests.portal.test_admin_access").PATHS
+    paths = [f"/{path.format_map(fill).removeprefix('/').partition('?')[0]}" for path in listed]
     assert set(views(get_resolver().url_patterns)) == {resolve(path).func for path in paths}
 
 

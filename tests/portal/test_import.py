@@ -105,6 +105,7 @@ def test_a_file_that_cannot_be_read_is_refused_with_the_cause(lab):
         b"team,cap\na,1\nTotal,1\n": "a row of sums",
         b"username,cap,max_gpus\na,1,2\n": "means the same",
         b"username\n" + b"a\n" * 1001: "more than 1,000 rows",
+        b"team,members\nt," + b" ".join(b"u%d" % n for n in range(3001)): "3,000 memberships",
         b"username\n" + b" " * (1 << 20): "larger than 1 MiB",
     }.items():
         assert cause in send(lab, data).json()["file"][0]
