@@ -33,8 +33,7 @@ def attempt(limits: throttle.Limits) -> Iterator[None]:
         yield
     except throttle.TooManyError as error:
         raise forms.ValidationError(str(error), "throttled") from None
-    except directory.RefusedError as error:
-        throttle.refund(limits)  # it was not a wrong guess
+    except directory.RefusedError as error:  # it was still a guess at the portal's own password
         raise forms.ValidationError(str(error)) from None
     throttle.refund(limits)
 

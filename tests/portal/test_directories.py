@@ -193,6 +193,7 @@ def test_a_directory_that_fails_changes_nothing_and_local_passwords_work(lab, ld
         assert "cannot be asked right now" in by_password("new").text, fault
     assert teams_of("new") == {"speech"}
     assert who(by_password("admin", "a local password")) == "admin"
+    assert [by_password("admin", "guess").status_code for _ in range(6)][-1] == 429
 
 
 def test_without_a_directory_its_routes_do_not_exist_and_half_a_setting_is_named(lab, configure):

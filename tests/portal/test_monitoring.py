@@ -35,7 +35,9 @@ def test_metrics_give_the_queue_waits_fragmentation_gpus_and_tick_age(lab):
     assert sum(value for key, value in seen.items() if key[0] == "stranded_gpus") == 1
     assert seen["oldest_wait_seconds", "vision"] == 0
     assert seen["tick_age_seconds",] < 600 <= seen["oldest_wait_seconds", "speech"]
-    assert 0 <= seen["recent_wait_seconds", "50"] <= seen["oldest_wait_seconds", "speech"]
+    assert (
+        seen["recent_wait_seconds", "50"] == (first.started_at - first.submitted_at).total_seconds()
+    )
     lab.ahead += timedelta(hours=2)
     later = scrape(lab)
     assert later["tick_age_seconds",] >= 7200
