@@ -11,6 +11,7 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from portal.api.conventions import caller
+from portal.api.spreadsheet import as_csv
 from portal.control import overview
 from portal.jobs.models import Attempt
 from portal.telemetry import usage
@@ -69,18 +70,4 @@ class UsageView(APIView):
         )
         if not user.is_admin:
             attempts = attempts.filter(Q(job__team__in=user.own_teams) | Q(job__owner=user))
-        response = HttpResponse(content_type="text/csv; charset=utf-8")
-        response["Content-Disposition"] = 'attachment; filename="usage.csv"'
-        writer = csv.writer(response)
-        writer.writerow(usage.COLUMNS)
-        writer.writerows(map(_as_text, row) for row in usage.rows(attempts, timezone.now()))
-        return response
-
-
-def _as_text(cell: Any) -> Any:
-    """A spreadsheet would run a cell that begins like a formula."""
-    return (
-        f"'{cell}"
-        if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
-        else cell
-    )
+        return as_csv("usage.csv", usage.COLUMNS, usage.rows(attempts, timezone.now()))

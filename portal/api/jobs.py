@@ -8,11 +8,13 @@ from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import OpenApiParameter, extend_schema, extend_schema_field
 from rest_framework import mixins, serializers, viewsets
 from rest_framework.decorators import action
-from rest_framework.exceptions import NotFound, PermissionDenied
+from rest_framework.exceptions import APIException, NotFound, PermissionDenied
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from portal.api.conventions import caller
+from portal.api.conventions import AdminsOnly, caller
+from portal.api.efficiency import EfficiencySerializer
+from portal.health import idling
 from portal.api.files import OutputSerializer, SnapshotSerializer, download
 from portal.api.forecast import AdviceSerializer, ReasonSerializer
 from portal.api.speeds import SpeedSerializer
@@ -21,12 +23,16 @@ from portal.jobs import access, queries, services, submission, sweeps
 from portal.jobs.fields import SubmissionSerializer
 from portal.jobs.models import Attempt, Job, State, Worker
 from portal.speeds import summary
-from portal.telemetry import logs, outputs
+from portal.telemetry import efficiency, logs, outputs
 from portal.validation import StrictSerializer, parameters
 
 IDEMPOTENCY_KEY = OpenApiParameter(
     "Idempotency-Key", location="header", description="Repeating it returns the same job."
 )
+
+
+class GoneError(APIException):
+    status_code = 410
 
 
 class PlacementSerializer(serializers.Serializer[Worker]):
@@ -253,6 +259,8 @@ class JobViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, viewsets.Gene
         worker = queries.find_worker(job, wanted["attempt"], wanted["worker"])
         if worker is None and (wanted["attempt"] or job.attempts.exists()):
             raise NotFound("The job has no such attempt or worker.")
+        if worker and worker.attempt.is_pruned:
+            raise GoneError(logs.PRUNED)
         log = logs.log_of(worker.key) if worker else None
         end = max(log.end() if log else 0, wanted["offset"])
         return StreamingHttpResponse(
@@ -263,6 +271,31 @@ class JobViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, viewsets.Gene
                 "Content-Disposition": f'attachment; filename="job-{job.pk}.log"',
             },
         )
+
+    @extend_schema(responses=EfficiencySerializer)
+    @action(detail=True)
+    def efficiency(self, request: Request, pk: str) -> Response:
+        """How well it has used its GPUs."""
+        job = self.get_object()
+        found = {**vars(efficiency.of(job)), "idle": idling.of(job)}
+        return Response(EfficiencySerializer(found).data)
+
+    @extend_schema(request=idling.ExtensionSerializer, responses=EfficiencySerializer)
+    @action(detail=True, methods=["post"])
+    def extend(self, request: Request, pk: str) -> Response:
+        """Let an idle job keep its GPUs for a while. For the owner or an admin."""
+        job = self.get_object()
+        if not access.may_cancel(caller(request), job):
+            raise PermissionDenied(access.NOT_YOURS)
+        idling.extend(job, caller(request), request.data)
+        return self.efficiency(request, pk)
+
+    @extend_schema(request=None)
+    @action(detail=True, methods=["post"], permission_classes=[AdminsOnly])
+    def reclaim(self, request: Request, pk: str) -> Response:
+        """Cancel an idle job, and tell its owner why."""
+        idling.reclaim(self.get_object(), caller(request))
+        return self.retrieve(request)
 
     def _open_job(self, request: Request) -> Job:
         job = self.get_object()

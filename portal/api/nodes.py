@@ -16,7 +16,7 @@ from portal.api.authentication import JoinAuthentication
 from portal.api.conventions import AdminsWrite, caller
 from portal.control import overview
 from portal.inventory import installer, queries, services
-from portal.inventory.models import JoinToken, Node
+from portal.inventory.models import Gpu, JoinToken, Node
 from portal.speeds.queries import server_speeds
 from portal.telemetry import live
 from portal.validation import StrictSerializer
@@ -34,7 +34,8 @@ class GpuSerializer(serializers.Serializer[overview.GpuView]):
     memory_mib = serializers.IntegerField(allow_null=True)
     is_mig = serializers.BooleanField()
     link_group = serializers.CharField(help_text="Shared by the GPUs of a node that NVLink joins.")
-    state = serializers.CharField(help_text="free, held, missing, quarantined or unreachable.")
+    state = serializers.CharField(help_text=f"{overview.STATES}.")
+    note = serializers.CharField(help_text="Why it takes no new jobs.")
     jobs = serializers.SerializerMethodField()
     utilization = _reading("utilization")
     memory_used_mib = _reading("memory_used_mib")
@@ -53,7 +54,10 @@ class NodeSerializer(StrictSerializer, serializers.ModelSerializer[Node]):
 
     class Meta:
         model = Node
-        read_only_fields = ("name", "simulated", "cpus", "memory_mib", "problem", "last_seen_at")
+        read_only_fields = (
+            *("name", "simulated", "cpus", "memory_mib", "problem", "last_seen_at"),
+            *("fault", "drain_reason"),
+        )
         fields = (*read_only_fields, "state", "rack", "trusted", "enforced", "speed", "gpus")
 
     @cached_property
@@ -64,6 +68,10 @@ class NodeSerializer(StrictSerializer, serializers.ModelSerializer[Node]):
     def _speeds(self) -> dict[str, float]:
         return {name: speed.factor for name, speed in server_speeds().items()}
 
+    @cached_property
+    def _reserved(self) -> dict[str, str]:
+        return overview.reserved_gpus()
+
     def get_speed(self, node: Node) -> float | None:
         return self._speeds.get(node.name)
 
@@ -72,7 +80,7 @@ class NodeSerializer(StrictSerializer, serializers.ModelSerializer[Node]):
         samples: dict[str, Sample] = live.latest([node.pk])
         gpus = (gpu for gpu in node.gpus.all() if not gpu.removed)
         views = [
-            overview.gpu_view(node, g, self._holders.get(g.pk), samples.get(g.uuid)) for g in gpus
+            overview.gpu_view(node, g, self._holders.get(g.pk), samples.get(g.uuid), self._reserved.get(g.uuid, "")) for g in gpus
         ]
         return [GpuSerializer(view).data for view in views]
 
@@ -106,9 +114,47 @@ class NodeViewSet(mixins.UpdateModelMixin, viewsets.ReadOnlyModelViewSet[Node]):
     @extend_schema(request=None)
     @action(detail=True, methods=["post"], url_path="gpus/(?P<uuid>.+)/clear-fault")
     def clear_fault(self, request: Request, name: str, uuid: str) -> Response:
-        """Lift a GPU's quarantine, or stop expecting a missing one back."""
-        services.clear_fault(get_object_or_404(self.get_object().gpus, uuid=uuid))
+        """Lift a GPU's quarantine or fault, or stop expecting a missing one back."""
+        services.clear_fault(self._gpu(uuid))
         return self.retrieve(request)
+
+    @extend_schema(request=services.DrainSerializer)
+    @action(detail=True, methods=["post"])
+    def drain(self, request: Request, name: str) -> Response:
+        """Its jobs run on, and it gets no new ones."""
+        services.drain(self.get_object(), request.data)
+        return self.retrieve(request)
+
+    @extend_schema(request=None)
+    @action(detail=True, methods=["post"])
+    def resume(self, request: Request, name: str) -> Response:
+        """After a drain or a fault."""
+        services.resume(self.get_object())
+        return self.retrieve(request)
+
+    @extend_schema(request=services.DrainSerializer)
+    @action(detail=True, methods=["post"], url_path="gpus/(?P<uuid>.+)/drain")
+    def drain_gpu(self, request: Request, name: str, uuid: str) -> Response:
+        """The same for one GPU."""
+        services.drain(self._gpu(uuid), request.data)
+        return self.retrieve(request)
+
+    @extend_schema(request=None)
+    @action(detail=True, methods=["post"], url_path="gpus/(?P<uuid>.+)/resume")
+    def resume_gpu(self, request: Request, name: str, uuid: str) -> Response:
+        """After a drain or a fault."""
+        services.resume(self._gpu(uuid))
+        return self.retrieve(request)
+
+    @extend_schema(request=None)
+    @action(detail=True, methods=["post"], url_path="gpus/(?P<uuid>.+)/allow")
+    def allow(self, request: Request, name: str, uuid: str) -> Response:
+        """Hand a GPU out again, beside the outside processes that are on it now."""
+        services.allow_outsiders(self._gpu(uuid))
+        return self.retrieve(request)
+
+    def _gpu(self, uuid: str) -> Gpu:
+        return get_object_or_404(Gpu, node=self.get_object(), uuid=uuid)
 
 
 class JoinTokenSerializer(StrictSerializer, serializers.ModelSerializer[JoinToken]):

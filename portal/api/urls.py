@@ -3,6 +3,7 @@ from drf_spectacular.renderers import OpenApiJsonRenderer
 from drf_spectacular.views import SpectacularAPIView, SpectacularSwaggerView
 from rest_framework.routers import SimpleRouter
 
+from portal.api import accounting, operating, reservations
 from portal.api import (
     cluster,
     files,
@@ -22,6 +23,8 @@ router.register("templates", templates.TemplateViewSet)
 router.register("notifications", notices.NoticeViewSet)
 router.register("webhooks", notices.WebhookViewSet)
 router.register("slurm-names", slurm.SlurmNameViewSet)
+router.register("reservations", reservations.ReservationViewSet)
+router.register("what-if", operating.ReplayViewSet)
 
 app_name = "api"
 urlpatterns = [
@@ -39,6 +42,11 @@ urlpatterns = [
     path("cluster/", cluster.ClusterView.as_view()),
     path("scheduler/", scheduler.SchedulerView.as_view()),
     path("usage.csv", cluster.UsageView.as_view(), name="usage"),
+    path("accounting/", accounting.AccountingView.as_view()),
+    path("accounting.csv", accounting.AccountingCsvView.as_view(), name="accounting"),
+    path("me/quotas/", accounting.QuotasView.as_view()),
+    path("attention/", operating.AttentionView.as_view()),
+    path("options/", operating.OptionsView.as_view()),
     path("join-tokens/", nodes.JoinTokenView.as_view()),
     path("agent/join/", nodes.JoinView.as_view()),
     path("agent/install.sh", nodes.InstallerView.as_view()),

@@ -16,6 +16,7 @@ from portal.inventory import queries as inventory
 from portal.inventory.models import Gpu, Node, NodeState
 from portal.jobs.models import Job, State
 from portal.reservations import queries as reservations
+from portal.roster import guarantees
 from portal.speeds.queries import server_speeds
 from scheduler import words
 
@@ -48,7 +49,7 @@ def items() -> list[Item]:
         *(item for node in nodes for item in _of_node(node)),
         *(item for node in nodes for gpu in node.gpus.all() for item in _of_gpu(gpu)),
         *(*_idle_jobs(), *_overruns(now), *_stuck_jobs(), *_budgets(now)),
-        *(*_guarantees(nodes), *_slow_nodes(nodes)),
+        *(*_guarantees(), *_slow_nodes(nodes)),
     ]
     return sorted(found, key=lambda item: LEVELS.index(item.level))
 
@@ -128,19 +129,9 @@ def _budgets(now: datetime) -> Iterator[Item]:
             yield Item("budget", level, str(budget), text, ("edit",), team=team, user=user)
 
 
-def _guarantees(nodes: list[Node]) -> Iterator[Item]:
-    installed = Counter(gpu.type for node in nodes for gpu in node.gpus.all())
-    installed[""] = installed.total()
-    promised: dict[str, Counter[str]] = {}
-    for team in Team.objects.all():
-        for kind, gpus in {"": team.for_scheduler().guarantee, **team.guaranteed_by_type}.items():
-            promised.setdefault(kind, Counter())[team.name] = gpus
-    for kind, by_team in promised.items():
-        if by_team.total() > installed[kind]:
-            total = words.count(by_team.total(), f"{kind} GPU".strip())
-            text = f"Teams are guaranteed {total}, and the cluster has {installed[kind]}."
-            ((largest, _),) = by_team.most_common(1)
-            yield Item("guarantees", "warning", "Guarantees exceed the cluster", text, ("edit",), team=largest)
+def _guarantees() -> Iterator[Item]:
+    for text in guarantees.warnings():
+        yield Item("guarantees", "warning", "Guarantees exceed the cluster", text, ("edit",))
 
 
 def _slow_nodes(nodes: list[Node]) -> Iterator[Item]:

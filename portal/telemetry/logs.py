@@ -10,6 +10,7 @@ from agents.logs import Log
 
 CHUNK_BYTES = 256 << 10
 TAIL_BYTES = 16 << 10
+PRUNED = "Its output was deleted, as it was older than logs are kept here."
 
 
 def log_of(worker_key: str) -> Log:

@@ -80,6 +80,8 @@ def problems(picture: overview.Overview, for_admin: bool) -> list[Problem]:
         texts = [f"GPU {gpu.index} is {gpu.state}." for gpu in node.gpus if gpu.is_faulty]
         if node.state == "silent":
             texts.insert(0, "Its agent is silent, so it gets no new jobs.")
+        if node.out_because:
+            texts.append(f"It takes no new jobs: {node.out_because}")
         if node.unknown_workers:
             texts.append(
                 f"It runs {words.count(node.unknown_workers, 'job')} unknown to the portal."

@@ -10,6 +10,7 @@ from django.contrib import messages as flash
 from django.core.exceptions import PermissionDenied
 from django.forms import BaseForm
 from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
 from rest_framework.serializers import BaseSerializer, ValidationError
 
 from portal.accounts.models import User
@@ -69,3 +70,8 @@ def save(serializer: BaseSerializer[Any]) -> Any:
 
 def portal_url(request: HttpRequest) -> str:
     return settings.PUBLIC_URL or request.build_absolute_uri("/").rstrip("/")
+
+
+def back(request: HttpRequest, *otherwise: Any) -> HttpResponse:
+    """To the attention page, if the button was pressed there."""
+    return redirect("attention") if "attention" in request.POST else redirect(*otherwise)

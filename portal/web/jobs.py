@@ -11,9 +11,10 @@ from portal.forecast import advice, estimates
 from portal.jobs import access, queries, services, submission, sweeps
 from portal.jobs.models import Job, State
 from portal.speeds import summary
-from portal.telemetry import outputs
+from portal.telemetry import efficiency, logs, outputs
+from portal.health import idling
 from portal.web import sweep
-from portal.web.common import SignedIn, errors_as_messages, errors_into, posted, require
+from portal.web.common import SignedIn, admins_only, back, errors_as_messages, errors_into, posted, require
 from portal.web.job_form import RENAMED, JobForm
 
 PAGE_SIZE = 50
@@ -125,6 +126,9 @@ def detail(request: SignedIn, pk: int) -> HttpResponse:
         "workers": workers,
         "shown": shown,
         "missing_gpus": [c.gpu for c in claims if c.gpu.missing_since and not c.ended_at],
+        "idle": idling.of(job),
+        "efficiency": efficiency.of(job) if job.started_at else None,
+        "pruned": logs.PRUNED if shown and shown.attempt.is_pruned else "",
         "events": job.events.all(),
         "inside": inside,
         "speed": speed if speed and (speed.speeds or speed.done is not None) else None,
@@ -149,7 +153,25 @@ def cancel(request: SignedIn, pk: int) -> HttpResponse:
     job = get_object_or_404(Job, pk=pk)
     require(access.may_cancel(request.user, job), access.NOT_YOURS)
     services.cancel(job, by=request.user)
-    return redirect(job)
+    return back(request, job)
+
+
+@require_POST
+def extend(request: SignedIn, pk: int) -> HttpResponse:
+    job = get_object_or_404(Job, pk=pk)
+    require(access.may_cancel(request.user, job), access.NOT_YOURS)
+    with errors_as_messages(request):
+        idling.extend(job, request.user, {"hours": request.POST.get("hours", 4)})
+    return back(request, job)
+
+
+@require_POST
+@admins_only
+def reclaim(request: SignedIn, pk: int) -> HttpResponse:
+    job = get_object_or_404(Job, pk=pk)
+    with errors_as_messages(request):
+        idling.reclaim(job, request.user)
+    return back(request, job)
 
 
 @require_POST

@@ -13,7 +13,7 @@ from portal.inventory.models import Gpu, JoinToken, Node
 from portal.jobs.models import Worker
 from portal.speeds.queries import server_speeds
 from portal.telemetry import live
-from portal.web.common import SignedIn, admins_only, portal_url, posted
+from portal.web.common import SignedIn, admins_only, back, errors_as_messages, portal_url, posted
 
 ENFORCEABLE = {
     "gpus": (
@@ -53,16 +53,18 @@ def node_list(request: SignedIn) -> HttpResponse:
 def detail(request: SignedIn, name: str) -> HttpResponse:
     node = get_object_or_404(queries.with_gpus(), name=name)
     holders, samples = overview.holders_by_gpu(), live.latest([node.pk])
+    reserved = overview.reserved_gpus()
     workers = Worker.objects.filter(node=node, released_at=None).select_related(
         "attempt__job__owner"
     )
     context = {
         "node": node,
         "gpus": [
-            overview.gpu_view(node, g, holders.get(g.pk), samples.get(g.uuid))
+            overview.gpu_view(node, g, holders.get(g.pk), samples.get(g.uuid), reserved.get(g.uuid, ""))
             for g in node.gpus.all()
         ],
         "workers": workers,
+        "drained": {gpu.uuid for gpu in node.gpus.all() if gpu.drain_reason},
         "speed": server_speeds().get(node.name),
         "held_cpus": sum(worker.cpus for worker in workers),
         "held_memory_mib": sum(worker.memory_mib for worker in workers),
@@ -110,11 +112,42 @@ def set_options(request: SignedIn, name: str) -> HttpResponse:
 @admins_only
 def retire(request: SignedIn, name: str) -> HttpResponse:
     services.retire(get_object_or_404(Node, name=name))
-    return redirect("node", name)
+    return back(request, "node", name)
 
 
 @require_POST
 @admins_only
 def clear_fault(request: SignedIn, name: str, uuid: str) -> HttpResponse:
-    services.clear_fault(get_object_or_404(Gpu, node__name=name, uuid=uuid))
-    return redirect("node", name)
+    services.clear_fault(_gpu(name, uuid))
+    return back(request, "node", name)
+
+
+@require_POST
+@admins_only
+def drain(request: SignedIn, name: str) -> HttpResponse:
+    with errors_as_messages(request):
+        device = _device(name, request.POST.get("gpu", ""))
+        services.drain(device, {"reason": request.POST.get("reason", "")})
+    return back(request, "node", name)
+
+
+@require_POST
+@admins_only
+def resume(request: SignedIn, name: str, uuid: str = "") -> HttpResponse:
+    services.resume(_device(name, uuid))
+    return back(request, "node", name)
+
+
+@require_POST
+@admins_only
+def allow(request: SignedIn, name: str, uuid: str) -> HttpResponse:
+    services.allow_outsiders(_gpu(name, uuid))
+    return back(request, "node", name)
+
+
+def _gpu(name: str, uuid: str) -> Gpu:
+    return get_object_or_404(Gpu, node__name=name, uuid=uuid)
+
+
+def _device(name: str, uuid: str) -> Node | Gpu:
+    return _gpu(name, uuid) if uuid else get_object_or_404(Node, name=name)

@@ -79,13 +79,13 @@ def cancel(replay: Replay) -> None:
 
 def describe(change: dict[str, Any]) -> Iterator[str]:
     for kind in ("team", "user"):
-        for name, values in change[f"{kind}s"].items():
+        for name, values in change.get(f"{kind}s", {}).items():
             for field, value in values.items():
                 shown = ", ".join(f"{n} {k}" for k, n in value.items()) if isinstance(value, dict) else value
                 yield f"{kind.title()} {name}: {LABELS[field]} {'none' if shown in (None, '') else shown}"
-    if change["policy"]:
+    if change.get("policy"):
         yield f"Policy {change['policy']}"
-    for more in change["nodes"]:
+    for more in change.get("nodes", ()):
         gpus = words.count(more["gpus"], f"{more['gpu_type']} GPU")
         yield f"{words.count(more['count'], 'more node')} with {gpus}"
 

@@ -46,7 +46,8 @@ function highlight() {
 }
 
 async function redraw() {
-  const due = picture && (picture.version !== drawn.version || Date.now() - drawn.at > REDRAW_EVERY_MS);
+  const every = document.querySelector("[data-busy]") ? 0 : REDRAW_EVERY_MS;
+  const due = picture && (picture.version !== drawn.version || Date.now() - drawn.at > every);
   if (!due || redrawing || document.hidden) return;
   redrawing = true;
   const version = picture.version;

@@ -4,6 +4,7 @@ localizeTimes(document);
 document.querySelector("[aria-invalid=true]")?.focus();
 if (document.querySelector("[data-live]")) import("./live.js");
 if (document.querySelector("[data-charts]")) import("./charts.js");
+if (document.getElementById("bars")) import("./bars.js");
 if (document.querySelector("[data-preview]")) import("./preview.js");
 if (document.querySelector("[data-upload]")) import("./upload.js");
 if (document.getElementById("log")) import("./log.js");

@@ -10,3 +10,6 @@ export function localizeTimes(root) {
     element.title = inFull.format(moment);
   }
 }
+
+// The calendar is drawn on the server, which must know where the reader's days begin.
+document.cookie = `gpuyard_zone=${inFull.resolvedOptions().timeZone}; path=/; max-age=31536000; samesite=lax`;

@@ -103,6 +103,11 @@ def significant(number: float) -> str:
 
 
 @register.filter
+def amount(number: float | None) -> str:
+    return UNKNOWN if number is None else f"{number:,.2f}"
+
+
+@register.filter
 def get(mapping: Any, key: object) -> Any:
     return mapping[key]
 
@@ -134,9 +139,10 @@ def pairs(mapping: dict[str, Any]) -> list[tuple[str, Any]]:
 
 
 @register.simple_tag(takes_context=True)
-def nav_link(context: template.RequestContext, name: str, label: str) -> str:
+def nav_link(context: template.RequestContext, name: str, label: str, *also: str) -> str:
+    """`also` are other first parts of a path that belong to it."""
     url, here = reverse(name), context.request.path
-    current = here.split("/")[1] == url.split("/")[1]
+    current = here.split("/")[1] in (url.split("/")[1], *also)
     return format_html(
         '<a href="{}" aria-current="{}">{}</a>', url, "page" if current else "false", label
     )
@@ -160,6 +166,6 @@ def gpu_tile(gpu: GpuView, reader: str) -> str:
     label = CAUSES[gpu.stranded.cause] if gpu.stranded else gpu.state
     return format_html(
         '<div class="gpu {}{}" data-key="{}" title="{}: {}"><span>{}</span><b>{}</b></div>',
-        *(gpu.state, " stranded" * bool(gpu.stranded), gpu.uuid, what, label, label),
-        "" if gpu.state == "free" else "\N{MULTIPLICATION SIGN}",
+        *(gpu.state, " stranded" * bool(gpu.stranded), gpu.uuid, what, f"{label}. {gpu.note}", label),
+        "" if gpu.state in ("free", "reserved") else "\N{MULTIPLICATION SIGN}",
     )

@@ -1,0 +1,87 @@
+"""What admins run the cluster with: what needs attention, the options, and replays."""
+
+from typing import Any
+
+from drf_spectacular.utils import extend_schema
+from rest_framework import generics, serializers, viewsets
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+from rest_framework.views import APIView
+
+from portal.api.conventions import AdminsOnly, AdminsWrite, caller
+from portal.control import attention
+from portal.inventory.models import ClusterOptions
+from portal.inventory.options import OptionsSerializer
+from portal.whatif import changes
+from portal.whatif.models import Replay
+
+
+class ItemSerializer(serializers.Serializer[Any]):
+    kind = serializers.CharField()
+    level = serializers.CharField(help_text="error, warning or note.")
+    title = serializers.CharField()
+    text = serializers.CharField()
+    actions = serializers.ListField(child=serializers.CharField())
+    since = serializers.DateTimeField(allow_null=True)
+    node = serializers.CharField(allow_null=True)
+    gpu = serializers.CharField(allow_null=True, help_text="Its UUID.")
+    job = serializers.IntegerField(allow_null=True)
+    team = serializers.CharField(allow_null=True)
+    user = serializers.CharField(allow_null=True)
+
+
+class AttentionSerializer(serializers.Serializer[Any]):
+    results = ItemSerializer(many=True)
+
+
+class AttentionView(APIView):
+    permission_classes = (AdminsOnly,)
+
+    @extend_schema(responses=AttentionSerializer)
+    def get(self, request: Request) -> Response:
+        """What needs an admin, the most urgent first."""
+        return Response(AttentionSerializer({"results": attention.items()}).data)
+
+
+class OptionsView(generics.RetrieveUpdateAPIView[ClusterOptions]):
+    """Prices, the time zone, and the rules for waste and for pruning."""
+
+    serializer_class = OptionsSerializer
+    permission_classes = (AdminsWrite,)
+
+    def get_object(self) -> ClusterOptions:
+        return ClusterOptions.current()
+
+
+class ReplaySerializer(serializers.ModelSerializer[Replay]):
+    created_by = serializers.CharField()
+    state = serializers.CharField(help_text="queued, running, succeeded, failed or cancelled.")
+
+    class Meta:
+        model = Replay
+        fields = (
+            *("id", "created_by", "created_at", "change"),
+            *("state", "progress", "problem", "result"),
+        )
+
+
+class ReplayViewSet(viewsets.ReadOnlyModelViewSet[Replay]):
+    """The last 30 days in the simulator, with and without a change."""
+
+    queryset = Replay.objects.select_related("created_by")
+    serializer_class = ReplaySerializer
+    permission_classes = (AdminsOnly,)
+    lookup_value_regex = r"[0-9]{1,18}"
+
+    @extend_schema(request=changes.ChangeSerializer, responses={201: ReplaySerializer})
+    def create(self, request: Request) -> Response:
+        """Start one. It changes nothing."""
+        replay = changes.start(caller(request), request.data)
+        return Response(ReplaySerializer(replay).data, status=201)
+
+    @extend_schema(request=None)
+    @action(detail=True, methods=["post"])
+    def cancel(self, request: Request, pk: str) -> Response:
+        changes.cancel(self.get_object())
+        return self.retrieve(request)

@@ -1,0 +1,52 @@
+"""The admin's morning page."""
+
+from dataclasses import dataclass
+
+from django.http import HttpResponse
+from django.shortcuts import render
+from django.urls import reverse
+
+from portal.control import attention
+from portal.control.attention import Item
+from portal.web.common import SignedIn, admins_only
+
+# Each action's label, its route, and the question that it asks first.
+ACTIONS = {
+    "retire": ("Retire", "node-retire", "Retire it? Its jobs count as lost."),
+    "drain": ("Drain", "node-drain", ""),
+    "resume": ("Resume", "resume", ""),
+    "forget": ("Forget it", "gpu-clear-fault", ""),
+    "clear_fault": ("Return to service", "gpu-clear-fault", "Hand it out again?"),
+    "allow": ("Allow it", "gpu-allow", "Hand the GPU out again, beside this process?"),
+    "extend": ("Extend 4 h", "job-extend", ""),
+    "reclaim": ("Reclaim", "job-reclaim", "Cancel the job, and tell its owner why?"),
+    "cancel": ("Cancel job", "job-cancel", "Cancel the job?"),
+}
+
+
+@dataclass(frozen=True)
+class Button:
+    label: str
+    url: str
+    question: str
+
+
+@admins_only
+def page(request: SignedIn) -> HttpResponse:
+    rows = [(item, _page_of(item), _buttons(item)) for item in attention.items()]
+    context = {
+        "urgent": [row for row in rows if row[0].level != "note"],
+        "notes": [row for row in rows if row[0].level == "note"],
+    }
+    return render(request, "operating/attention.html", context)
+
+
+def _page_of(item: Item) -> str:
+    pages = {"job": item.job, "node": item.node, "team-edit": item.team, "user-edit": item.user}
+    return next((reverse(k, args=[v]) for k, v in pages.items() if v), reverse("people"))
+
+
+def _buttons(item: Item) -> list[Button]:
+    parts = [part for part in (item.job, item.node, item.gpu) if part]
+    known = (ACTIONS[action] for action in item.actions if action in ACTIONS)
+    return [Button(label, reverse(route, args=parts), ask) for label, route, ask in known]

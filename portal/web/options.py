@@ -1,0 +1,77 @@
+"""The cluster's options."""
+
+from typing import Any
+
+from django import forms
+from django.contrib import messages
+from django.http import HttpResponse
+from django.shortcuts import redirect, render
+
+from gpuyard import units
+from portal.inventory import queries as inventory
+from portal.inventory.models import ClusterOptions
+from portal.inventory.options import OptionsSerializer
+from portal.web.common import SignedIn, admins_only, errors_into, posted, save
+from portal.web.typed import Parsed
+
+DURATIONS = ("idle_after_s", "reclaim_after_s")
+
+
+class OptionsForm(forms.Form):
+    time_zone = forms.CharField(help_text="Where days and months begin, such as Europe/Paris.")
+    keep_logs_days = forms.IntegerField(
+        label="Keep logs for (days)",
+        required=False,
+        help_text="And outputs, snapshots and notifications. Empty keeps them for good.",
+    )
+    idle_after_s = Parsed(
+        units.parse_duration, "never", label="Warn after", help_text="Such as 30m."
+    )
+    idle_below_percent = forms.FloatField(label="Below utilization (%)")
+    reclaim_after_s = Parsed(
+        units.parse_duration,
+        "never",
+        label="Then cancel after",
+        help_text="Only if all of its GPUs idle.",
+    )
+    allowed_outsiders = forms.CharField(
+        label="Programs and accounts that may use GPUs outside the portal",
+        required=False,
+        widget=forms.Textarea({"rows": 3}),
+        help_text="Separated by spaces or commas.",
+    )
+
+    def __init__(self, options: ClusterOptions, data: Any) -> None:
+        initial = {name: getattr(options, name) for name in self.base_fields}
+        for name in DURATIONS:
+            initial[name] = None if initial[name] is None else units.format_duration(initial[name])
+        initial["allowed_outsiders"] = " ".join(options.allowed_outsiders)
+        super().__init__(data, initial=initial)
+        self._types = sorted({*inventory.gpu_types(), *options.prices})
+        for kind in self._types:
+            self.fields[f"price_{kind}"] = forms.FloatField(
+                label=kind, initial=f"{options.price(kind):.10g}", min_value=0
+            )
+
+    def prices(self) -> list[forms.BoundField]:
+        return [self[f"price_{kind}"] for kind in self._types]
+
+    def options(self) -> dict[str, Any]:
+        typed = self.cleaned_data
+        return {name: typed[name] for name in self.base_fields} | {
+            "allowed_outsiders": typed["allowed_outsiders"].replace(",", " ").split(),
+            "prices": {kind: typed[f"price_{kind}"] for kind in self._types},
+        }
+
+
+@admins_only
+def edit(request: SignedIn) -> HttpResponse:
+    options = ClusterOptions.current()
+    form = OptionsForm(options, posted(request))
+    if form.is_valid():
+        with errors_into(form):
+            save(OptionsSerializer(options, form.options()))
+            messages.success(request, "The options are saved.")
+            return redirect("options")
+    status = 400 if form.errors else 200
+    return render(request, "operating/options.html", {"form": form}, status=status)
