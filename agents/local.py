@@ -45,7 +45,11 @@ def _agent(cluster: LocalCluster, node: LocalNode, cgroup_parents: dict[str, str
     backend: Backend = NvmlBackend()
     if made_up := node.simulation:
         backend = SimulatedBackend(
-            node.name, made_up.gpu_type, made_up.gpus, made_up.gpu_memory_mib, cluster.state_dir / node.name
+            node.name,
+            made_up.gpu_type,
+            made_up.gpus,
+            made_up.gpu_memory_mib,
+            cluster.state_dir / node.name,
         )
         env["GPUYARD_SIMULATED_SPEED"] = str(made_up.speed)
     settings = Settings(

@@ -34,7 +34,10 @@ def descends_from(pid: int, folder: Path) -> bool | None:
         while pid > 1:
             process = Path("/proc", str(pid))
             last_word = (process / "cmdline").read_bytes().rstrip(b"\0").rpartition(b"\0")[2]
-            if Path(os.fsdecode(last_word)).parent == folder and process.stat().st_uid == os.geteuid():
+            if (
+                Path(os.fsdecode(last_word)).parent == folder
+                and process.stat().st_uid == os.geteuid()
+            ):
                 return True
             pid = int((process / "stat").read_bytes().rpartition(b")")[2].split()[1])
     except (OSError, IndexError):

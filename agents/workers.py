@@ -20,7 +20,16 @@ from agents.journal import JournalError, LaunchError, Record, Status, try_lock
 from agents.logs import Log
 from agents.orders import Rules, order_for
 from agents.progress import Tracker
-from agents.protocol import Assignment, Desired, GpuProcess, Launch, LogChunk, Progress, Sample, WorkerReport
+from agents.protocol import (
+    Assignment,
+    Desired,
+    GpuProcess,
+    Launch,
+    LogChunk,
+    Progress,
+    Sample,
+    WorkerReport,
+)
 from agents.reconcile import Action, Phase, reconcile
 from agents.snapshots import Snapshots
 

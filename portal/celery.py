@@ -20,7 +20,8 @@ EVERY_S = {TICK: 2, PUBLISH: 1, ROLL_UP: 60, FORECAST: 2, NOTIFY: 2, WATCH: 10, 
 QUEUES = ("scheduler", "telemetry", "forecast")
 
 app = Celery(
-    "gpuyard", include=[f"portal.{name}.tasks" for name in ("control", "forecast", "notices", "whatif")]
+    "gpuyard",
+    include=[f"portal.{name}.tasks" for name in ("control", "forecast", "notices", "whatif")],
 )
 app.conf.update(
     broker_url=settings.REDIS_URL or "memory://localhost/",
@@ -32,7 +33,11 @@ app.conf.update(
     task_ignore_result=True,
     task_queues=[Queue(name, routing_key=name) for name in QUEUES],
     task_default_queue="telemetry",
-    task_routes={TICK: {"queue": "scheduler"}, FORECAST: {"queue": "forecast"}, REPLAY: {"queue": "forecast"}},
+    task_routes={
+        TICK: {"queue": "scheduler"},
+        FORECAST: {"queue": "forecast"},
+        REPLAY: {"queue": "forecast"},
+    },
     worker_prefetch_multiplier=0,  # a limit stalls the polled broker
     worker_enable_remote_control=False,
     worker_hijack_root_logger=False,

@@ -35,8 +35,8 @@ def over_cap(job: Job, gpus: int, snapshot: Snapshot) -> Refusal | None:
     cap = caps.refusal(job, gpus)
     if caps.by_type and not cap:
         installed = menu(index(snapshot.nodes)).installed
-        shape = shape_for(job.request, gpus, installed)
-        cap = shape and caps.refusal_on_every(job, on_each_type(job.request, shape, installed))
+        if shape := shape_for(job.request, gpus, installed):
+            cap = caps.refusal_on_every(job, on_each_type(job.request, shape, installed))
     return Refusal("gpus", cap.text) if cap and cap.code != "budget_spent" else None
 
 

@@ -68,7 +68,11 @@ class Quotas:
     def refusal_on_every(self, job: Job, placements: Iterable[Slots]) -> Reason | None:
         """The first one's, if each of them breaks a cap."""
         broken = [
-            [no for kind, gpus in self._counts(slots).items() if (no := self.refusal(job, gpus, kind))]
+            [
+                no
+                for kind, gpus in self._counts(slots).items()
+                if (no := self.refusal(job, gpus, kind))
+            ]
             for slots in placements
         ]
         return broken[0][0] if broken and all(broken) else None

@@ -55,7 +55,9 @@ class Sampler:
         answer: list[nvml.Card | str] = []
         if index not in self._threads or not self._threads[index].is_alive():
             print(f"{READING_CARD}{index}", flush=True)
-            self._threads[index] = threading.Thread(target=self._read, args=(index, answer), daemon=True)
+            self._threads[index] = threading.Thread(
+                target=self._read, args=(index, answer), daemon=True
+            )
             self._threads[index].start()
             self._threads[index].join(CARD_TIMEOUT_S)
         return answer[0] if answer else "it does not answer"

@@ -3,15 +3,15 @@
 Trouble is rehearsed with a file in the agent's state folder: see docs/operating.md.
 """
 
-import logging
 import math
-import tomllib
-from pathlib import Path
-from pydantic import ConfigDict, TypeAdapter, ValidationError
 import random
 import time
+import tomllib
 import uuid
 from collections.abc import Mapping
+from pathlib import Path
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from agents.devices.base import Reading
 from agents.protocol import Count, Device, GpuProcess, Message, Sample, Word, Xid
@@ -38,7 +38,9 @@ _TROUBLES, _NO_TROUBLE = TypeAdapter(dict[int, Trouble]), Trouble()
 class SimulatedBackend:
     simulated = True
 
-    def __init__(self, node: str, gpu_type: str, gpus: int, memory_mib: int, state_dir: Path | None = None) -> None:
+    def __init__(
+        self, node: str, gpu_type: str, gpus: int, memory_mib: int, state_dir: Path | None = None
+    ) -> None:
         self._trouble_file = state_dir / TROUBLE_FILE if state_dir else None
         self._devices = tuple(
             Device(
@@ -57,7 +59,9 @@ class SimulatedBackend:
 
     def read(self, busy: Mapping[str, str]) -> Reading:
         troubles, since, problem = self._troubles()
-        present = {d: t for d in self._devices if not (t := troubles.get(d.index, _NO_TROUBLE)).missing}
+        present = {
+            d: t for d in self._devices if not (t := troubles.get(d.index, _NO_TROUBLE)).missing
+        }
         samples = {d.uuid: _sample(d, busy.get(d.uuid), t, since) for d, t in present.items()}
         return Reading(devices=tuple(present), samples=samples, driver="simulated", problem=problem)
 

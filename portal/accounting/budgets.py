@@ -49,7 +49,11 @@ def current(now: datetime) -> list[Budget]:
     rows = Spending.objects.filter(month=report.today(now).replace(day=1)) if holders else ()
     spent = {(row.team_id, row.user_id): row.spent for row in rows}
     return [
-        Budget(h, h.monthly_budget or 0, spent.get((h.pk, None) if _kind(h) == "team" else (None, h.pk), 0))
+        Budget(
+            h,
+            h.monthly_budget or 0,
+            spent.get((h.pk, None) if _kind(h) == "team" else (None, h.pk), 0),
+        )
         for h in holders
     ]
 
@@ -69,7 +73,7 @@ def count(now: datetime) -> None:
         budget = Budget(holder, holder.monthly_budget or 0, spent[_kind(holder), str(holder)])
         with transaction.atomic():
             rows = Spending.objects.select_for_update(no_key=True)
-            row, _ = rows.get_or_create(month=days[0], **{_kind(holder): holder})
+            row, _ = rows.get_or_create(defaults={}, month=days[0], **{_kind(holder): holder})
             if budget.level > row.told_percent:
                 _tell(budget)
             if budget.level != row.told_percent:

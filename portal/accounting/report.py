@@ -1,4 +1,4 @@
-"""GPU time by period. Claims are cut at the periods' edges in whole microseconds, so none is lost."""
+"""GPU time by period. Claims are cut at the edges in whole microseconds, so none is lost."""
 
 from bisect import bisect_right
 from collections import defaultdict

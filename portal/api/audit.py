@@ -1,16 +1,8 @@
-from typing import Any
-
 from rest_framework import mixins, serializers, viewsets
-from rest_framework.request import Request
 
-from portal.api.conventions import AdminsWrite, caller
+from portal.api.conventions import AdminsOnly
 from portal.audit.models import Entry
 from portal.audit.queries import EntryFilter
-
-
-class AdminsOnly(AdminsWrite):
-    def has_permission(self, request: Request, view: Any) -> bool:
-        return super().has_permission(request, view) and caller(request).is_admin
 
 
 class ChangeSerializer(serializers.ModelSerializer[Entry]):

@@ -1,6 +1,3 @@
-import csv
-from typing import Any
-
 from django.db.models import Q
 from django.http import HttpResponse
 from django.utils import timezone

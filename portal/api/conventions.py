@@ -72,3 +72,8 @@ class AdminsWrite(permissions.IsAuthenticated):
         if not super().has_permission(request, view):
             return False
         return request.method in permissions.SAFE_METHODS or caller(request).is_admin
+
+
+class AdminsOnly(AdminsWrite):
+    def has_permission(self, request: Request, view: Any) -> bool:
+        return super().has_permission(request, view) and caller(request).is_admin

@@ -11,7 +11,6 @@ from django.shortcuts import get_object_or_404
 from django.utils.http import content_disposition_header
 from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import extend_schema
-from typing import Any
 from rest_framework import parsers, permissions, serializers
 from rest_framework.exceptions import NotFound
 from rest_framework.request import Request
@@ -66,11 +65,13 @@ def download(
 
 
 class Unread(parsers.BaseParser):
-    """Leaves the body to the view. With no parser at all, a browser's CSRF check would refuse it."""
+    """Leaves the body to the view. With no parser, a browser's CSRF check would refuse it."""
 
     media_type = "*/*"
 
-    def parse(self, stream: object, media_type: object = None, parser_context: object = None) -> Any:
+    def parse(
+        self, stream: object, media_type: object = None, parser_context: object = None
+    ) -> Any:
         return {}
 
 

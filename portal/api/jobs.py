@@ -14,11 +14,11 @@ from rest_framework.response import Response
 
 from portal.api.conventions import AdminsOnly, caller
 from portal.api.efficiency import EfficiencySerializer
-from portal.health import idling
 from portal.api.files import OutputSerializer, SnapshotSerializer, download
 from portal.api.forecast import AdviceSerializer, ReasonSerializer
 from portal.api.speeds import SpeedSerializer
 from portal.forecast import advice, estimates
+from portal.health import idling
 from portal.jobs import access, queries, services, submission, sweeps
 from portal.jobs.fields import SubmissionSerializer
 from portal.jobs.models import Attempt, Job, State, Worker

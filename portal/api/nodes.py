@@ -80,7 +80,14 @@ class NodeSerializer(StrictSerializer, serializers.ModelSerializer[Node]):
         samples: dict[str, Sample] = live.latest([node.pk])
         gpus = (gpu for gpu in node.gpus.all() if not gpu.removed)
         views = [
-            overview.gpu_view(node, g, self._holders.get(g.pk), samples.get(g.uuid), self._reserved.get(g.uuid, "")) for g in gpus
+            overview.gpu_view(
+                node,
+                g,
+                self._holders.get(g.pk),
+                samples.get(g.uuid),
+                self._reserved.get(g.uuid, ""),
+            )
+            for g in gpus
         ]
         return [GpuSerializer(view).data for view in views]
 

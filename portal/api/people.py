@@ -14,8 +14,8 @@ from portal import links
 from portal.accounts import invitations, members, services
 from portal.accounts.models import Membership, Team, User
 from portal.api.conventions import AdminsWrite, caller
+from portal.inventory import guarantees
 from portal.jobs import queries
-from portal.roster import guarantees
 from portal.roster.serializers import TeamFields, UserFields
 from portal.validation import StrictSerializer
 

@@ -1,5 +1,5 @@
-from drf_spectacular.utils import extend_schema
 from django_filters import FilterSet, IsoDateTimeFilter
+from drf_spectacular.utils import extend_schema
 from rest_framework import mixins, serializers, viewsets
 from rest_framework.request import Request
 from rest_framework.response import Response

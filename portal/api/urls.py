@@ -3,14 +3,16 @@ from drf_spectacular.renderers import OpenApiJsonRenderer
 from drf_spectacular.views import SpectacularAPIView, SpectacularSwaggerView
 from rest_framework.routers import SimpleRouter
 
-from portal.api import accounting, operating, reservations
 from portal.api import (
+    accounting,
     cluster,
     files,
     jobs,
     nodes,
     notices,
+    operating,
     people_urls,
+    reservations,
     scheduler,
     slurm,
     templates,

@@ -1,6 +1,5 @@
 """What needs an admin, the most urgent first, each with the actions that resolve it."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
@@ -9,14 +8,14 @@ from django.db.models import Count, Min
 from django.utils import timezone
 
 from portal.accounting import budgets
-from portal.accounts.models import Team, User
+from portal.accounts.models import User
 from portal.health import idling
 from portal.health.inspector import describe_outsiders
+from portal.inventory import guarantees
 from portal.inventory import queries as inventory
 from portal.inventory.models import Gpu, Node, NodeState
 from portal.jobs.models import Job, State
 from portal.reservations import queries as reservations
-from portal.roster import guarantees
 from portal.speeds.queries import server_speeds
 from scheduler import words
 
@@ -61,7 +60,9 @@ def _of_node(node: Node) -> Iterator[Item]:
 
     if node.state == NodeState.SILENT:
         text = "It gets no new jobs, and its jobs are not started elsewhere. Bring its agent back."
-        yield item("silent_node", "note" if node.drain_reason else "error", "is silent", text, "retire")
+        yield item(
+            "silent_node", "note" if node.drain_reason else "error", "is silent", text, "retire"
+        )
     if node.fault:
         yield item("faulty_node", "error", "is out of service", node.fault, "resume")
     elif node.drain_reason:
@@ -98,8 +99,14 @@ def _idle_jobs() -> Iterator[Item]:
     for idle in idling.every():
         job, gpus = idle.job, words.count(idle.held_gpus, "GPU")
         title = f"Job {job.pk} ({job.name}) leaves {idle.idle_gpus} of {gpus} idle"
-        text = f"It may idle for now: {job.owner} or an admin has extended it." if idle.extended_until else f"{job.owner} has been warned."
-        level, actions = ("note", ("reclaim",)) if idle.extended_until else ("warning", ("extend", "reclaim"))
+        text = (
+            f"It may idle for now: {job.owner} or an admin has extended it."
+            if idle.extended_until
+            else f"{job.owner} has been warned."
+        )
+        level, actions = (
+            ("note", ("reclaim",)) if idle.extended_until else ("warning", ("extend", "reclaim"))
+        )
         yield Item("idle_job", level, title, text, actions, idle.warned_at, job=job.pk)
 
 
@@ -107,9 +114,12 @@ def _overruns(now: datetime) -> Iterator[Item]:
     for row in reservations.coming(now):
         for job in reservations.overruns(row):
             has_begun = row.starts_at <= now
-            title = f"Job {job.pk} ({job.name}) {'runs in' if has_begun else 'may run into'} a reservation"
+            verb = "runs in" if has_begun else "may run into"
+            title = f"Job {job.pk} ({job.name}) {verb} a reservation"
             text = f"{job.owner}'s job is not interruptible, and holds what is reserved for {row}"
-            yield Item("overrun", "warning" if has_begun else "note", title, text, ("cancel",), job=job.pk)
+            yield Item(
+                "overrun", "warning" if has_begun else "note", title, text, ("cancel",), job=job.pk
+            )
 
 
 def _stuck_jobs() -> Iterator[Item]:
@@ -124,7 +134,11 @@ def _budgets(now: datetime) -> Iterator[Item]:
     for budget in budgets.current(now):
         if budget.level:
             name, is_user = str(budget.holder), isinstance(budget.holder, User)
-            level, text = ("note", f"{budget.left:,.1f} is left.") if budget.left else ("warning", budgets.RULE)
+            level, text = (
+                ("note", f"{budget.left:,.1f} is left.")
+                if budget.left
+                else ("warning", budgets.RULE)
+            )
             team, user = (None, name) if is_user else (name, None)
             yield Item("budget", level, str(budget), text, ("edit",), team=team, user=user)
 

@@ -15,6 +15,7 @@ class Pulse(models.Model):
 
     ticked_at = models.DateTimeField()
     watching_since = models.DateTimeField()
+    looked_at = models.DateTimeField(null=True)  # also by a tick that then failed
 
 
 class SchedulerOptions(models.Model):

@@ -6,7 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from datetime import datetime
 from statistics import fmean
 
 from django.core.cache import cache
@@ -16,21 +16,19 @@ from django.utils import timezone
 from agents.protocol import Sample
 from portal import bus
 from portal.control import snapshot
-from portal.control.models import Pulse
 from portal.inventory import queries as inventory
 from portal.inventory.models import Gpu, Node, NodeState
 from portal.jobs.models import PLACED, GpuClaim, Job, JobEvent, State
+from portal.reservations import queries as reservations
 from portal.speeds.learning import ServerSpeed
 from portal.speeds.queries import server_speeds
 from portal.telemetry import history, live
 from scheduler import fragmentation
 from scheduler.ledger import Ledger
 from scheduler.model import Window
-from portal.reservations import queries as reservations
 
 FRESH_S = 2
 STATES = "free, held, reserved, occupied, drained, faulty, missing, quarantined or unreachable"
-STALLED_AFTER = timedelta(seconds=30)
 
 
 @dataclass(frozen=True)
@@ -105,7 +103,6 @@ class Overview:
     types: tuple[TypeView, ...]
     queued_jobs: int
     running_jobs: int
-    scheduler_stalled: bool
     last_event: int | None
 
     @property
@@ -201,7 +198,6 @@ def build() -> Overview:
         types=_types(views, found),
         queued_jobs=Job.objects.filter(state=State.QUEUED, is_sweep=False).count(),
         running_jobs=Job.objects.filter(state__in=PLACED, is_sweep=False).count(),
-        scheduler_stalled=not Pulse.objects.filter(ticked_at__gt=now - STALLED_AFTER).exists(),
         last_event=last_event,
     )
 

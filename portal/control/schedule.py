@@ -22,7 +22,7 @@ from portal.telemetry.usage import decayed_usage
 from scheduler import invariants, words
 from scheduler.cluster import Cluster, index
 from scheduler.cycle import decide
-from scheduler.model import Memory, Placement, Plan, Policy, Reason, Snapshot, Stop, gpu_count
+from scheduler.model import Memory, Placement, Plan, Policy, Reason, Snapshot, gpu_count
 from scheduler.speeds import Profile
 
 logger = logging.getLogger(__name__)
@@ -100,7 +100,9 @@ def _with_locked_caps(state: Snapshot, plan: Plan, now: datetime) -> Snapshot:
         state,
         teams={**state.teams, **capped},
         user_caps={u.username: u.max_gpus for u in owners if u.max_gpus is not None},
-        users={u.username: replace(state.user(u.username), max_by_type=u.max_by_type) for u in owners},
+        users={
+            u.username: replace(state.user(u.username), max_by_type=u.max_by_type) for u in owners
+        },
         windows=reservations.windows(now) if jobs else (),
     )
 

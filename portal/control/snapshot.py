@@ -13,13 +13,13 @@ from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from portal.accounting import budgets
-from portal.reservations import queries as reservations
 from portal.accounts.models import Team, User
 from portal.control.models import SchedulerMemory, SchedulerOptions
 from portal.inventory import queries as inventory
 from portal.inventory.models import Node
 from portal.jobs.models import PLACED, GpuClaim, Hold, Job, State, Worker
 from portal.jobs.spec import Resources
+from portal.reservations import queries as reservations
 from portal.speeds import learning
 from portal.speeds import queries as speeds
 from portal.speeds.learning import Workload

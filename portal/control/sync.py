@@ -11,16 +11,16 @@ from django.utils import timezone
 
 from agents.logs import UNCAPPED
 from agents.protocol import Assignment, Desired, Progress, Report, Sample, WorkerReport
+from portal.control import launches
 from portal.health import faults
 from portal.health.inspector import Inspector
-from portal.telemetry.meter import Meter
-from portal.control import launches
 from portal.inventory import services as inventory
 from portal.inventory.models import ClusterOptions, Gpu, Node
-from portal.jobs.models import GpuClaim, JobEvent, Worker
+from portal.jobs.models import GpuClaim, Worker
 from portal.speeds import recording
 from portal.telemetry import live
 from portal.telemetry.logs import log_of, outputs_of
+from portal.telemetry.meter import Meter
 from portal.wakeups import wake_scheduler
 
 logger = logging.getLogger(__name__)
@@ -136,7 +136,9 @@ class Session:
             if node is None:
                 raise SupersededError
             if report.inventory:
-                faults.tell_of_missing(inventory.record_inventory(node, report.boot_id, report.inventory))
+                faults.tell_of_missing(
+                    inventory.record_inventory(node, report.boot_id, report.inventory)
+                )
             for seen in news:
                 Worker.objects.filter(key=seen.key, node=node, ended_at=None).update(
                     started_at=when(seen.started_at),

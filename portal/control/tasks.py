@@ -3,13 +3,13 @@ import time
 
 from django.core.cache import cache
 from django.utils import timezone
-from portal.accounting import budgets, pruning
-from portal.background import Chore
-from portal.health import failing, idling
 
 from portal import celery, wakeups
+from portal.accounting import budgets, pruning
+from portal.background import Chore
 from portal.celery import app
 from portal.control import overview, tick
+from portal.health import failing, idling
 from portal.inventory.models import Node
 from portal.telemetry import history
 

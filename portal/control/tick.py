@@ -23,10 +23,13 @@ def tick() -> bool:
     with tick_lock() as held:
         if held:
             now = timezone.now()
-            _tell(settle(now, watching_since=_note_pulse(now)))
+            pulse = _look(now)
+            _tell(settle(now, pulse.watching_since))
             release(timezone.now())
             _tell(evict(timezone.now()))
             _tell(schedule(timezone.now()))
+            if abs(now - pulse.ticked_at) >= NOTE_PULSE_EVERY:
+                Pulse.objects.update(ticked_at=now)
     return held
 
 
@@ -34,14 +37,15 @@ def _tell(node_ids: Iterable[int]) -> None:
     bus.publish({bus.node_topic(node_id): "" for node_id in node_ids})
 
 
-def _note_pulse(now: datetime) -> datetime:
+def _look(now: datetime) -> Pulse:
     """Since when silence has been the nodes' own: not a portal just back, or most nodes cut off."""
     pulse, _ = Pulse.objects.get_or_create(pk=1, defaults={"ticked_at": now, "watching_since": now})
-    if abs(now - pulse.ticked_at) >= NOTE_PULSE_EVERY:
+    last = pulse.looked_at or pulse.ticked_at
+    if abs(now - last) >= NOTE_PULSE_EVERY:
         nodes = Node.objects.filter(retired_at=None)
         heard = nodes.filter(last_seen_at__gt=now - SILENT_AFTER).count()
-        if now - pulse.ticked_at > SILENT_AFTER or 2 * heard < nodes.count():
+        if now - last > SILENT_AFTER or 2 * heard < nodes.count():
             pulse.watching_since = now
-        pulse.ticked_at = now
+        pulse.looked_at = now
         pulse.save()
-    return pulse.watching_since
+    return pulse

@@ -44,7 +44,8 @@ def _works_elsewhere(node: Node, streak: list[Attempt], now: datetime) -> bool:
         others = others.filter(job__workload__in=workloads, placed_at__gt=began - QUICK)
     latest = list(others.exclude(workers__node=node).order_by("-pk")[:200])
     good = sum(
-        attempt.outcome == Outcome.SUCCEEDED or (attempt.ended_at or now) - attempt.placed_at > QUICK
+        attempt.outcome == Outcome.SUCCEEDED
+        or (attempt.ended_at or now) - attempt.placed_at > QUICK
         for attempt in latest
     )
     bad = sum(map(_failed_quickly, latest))

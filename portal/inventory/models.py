@@ -131,7 +131,13 @@ class Gpu(Serviceable):
 
     @property
     def in_service(self) -> bool:
-        return not (self.missing_since or self.quarantined_for or self.removed or self.is_out or self.outsiders)
+        return not (
+            self.missing_since
+            or self.quarantined_for
+            or self.removed
+            or self.is_out
+            or self.outsiders
+        )
 
 
 class JoinToken(NodeOptions):

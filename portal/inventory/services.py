@@ -15,8 +15,8 @@ from portal import bus
 from portal.accounts import tokens
 from portal.accounts.models import User
 from portal.audit.services import changing, record
-from portal.validation import StrictSerializer
 from portal.inventory.models import Gpu, JoinToken, Node, NodeState
+from portal.validation import StrictSerializer
 from portal.wakeups import wake_scheduler
 
 JOIN_WITHIN = timedelta(hours=24)
@@ -91,7 +91,9 @@ def retire(node: Node) -> None:
 def clear_fault(gpu: Gpu) -> None:
     """Lift a quarantine or a fault, or stop expecting a missing GPU back."""
     with changing("GPU", gpu, "quarantined_for", "fault", "removed"):
-        Gpu.objects.filter(pk=gpu.pk).update(quarantined_for="", fault="", resumed_at=timezone.now())
+        Gpu.objects.filter(pk=gpu.pk).update(
+            quarantined_for="", fault="", resumed_at=timezone.now()
+        )
         Gpu.objects.filter(pk=gpu.pk, missing_since__isnull=False).update(removed=True)
     wake_scheduler()
 

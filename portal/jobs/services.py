@@ -10,10 +10,10 @@ from rest_framework.exceptions import APIException
 from rest_framework.serializers import ValidationError
 
 from portal.accounts.models import User
+from portal.audit.services import record
 from portal.jobs import dependencies, limits, submission, sweeps
 from portal.jobs.models import Job, JobEvent, State, Sweep
 from portal.jobs.transitions import cancelled, move
-from portal.audit.services import record
 from portal.wakeups import wake_scheduler
 from scheduler import words
 from scheduler.model import Reason

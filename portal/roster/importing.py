@@ -17,7 +17,8 @@ from portal.accounts import invitations, services
 from portal.accounts.models import Team, User
 from portal.audit import services as audit
 from portal.audit.models import Action, Entry
-from portal.roster import cells, guarantees, sheet
+from portal.inventory import guarantees
+from portal.roster import cells, sheet
 from portal.roster.cells import Column
 from portal.roster.serializers import TeamFields, UserFields
 from portal.roster.sheet import Row

@@ -1,4 +1,4 @@
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 
 from django.http import HttpRequest
@@ -7,9 +7,10 @@ from django.utils.functional import SimpleLazyObject
 
 from portal.accounts.models import User
 from portal.control.models import Pulse
-from portal.control.overview import STALLED_AFTER
 from portal.inventory.models import Node
 from portal.notices import services as notices
+
+STALLED_AFTER = timedelta(seconds=30)
 
 
 def banners(request: HttpRequest) -> dict[str, Any]:

@@ -8,13 +8,21 @@ from django.views.decorators.http import require_POST
 
 from portal.control import overview
 from portal.forecast import advice, estimates
+from portal.health import idling
 from portal.jobs import access, queries, services, submission, sweeps
 from portal.jobs.models import Job, State
 from portal.speeds import summary
 from portal.telemetry import efficiency, logs, outputs
-from portal.health import idling
 from portal.web import sweep
-from portal.web.common import SignedIn, admins_only, back, errors_as_messages, errors_into, posted, require
+from portal.web.common import (
+    SignedIn,
+    admins_only,
+    back,
+    errors_as_messages,
+    errors_into,
+    posted,
+    require,
+)
 from portal.web.job_form import RENAMED, JobForm
 
 PAGE_SIZE = 50

@@ -60,7 +60,9 @@ def detail(request: SignedIn, name: str) -> HttpResponse:
     context = {
         "node": node,
         "gpus": [
-            overview.gpu_view(node, g, holders.get(g.pk), samples.get(g.uuid), reserved.get(g.uuid, ""))
+            overview.gpu_view(
+                node, g, holders.get(g.pk), samples.get(g.uuid), reserved.get(g.uuid, "")
+            )
             for g in node.gpus.all()
         ],
         "workers": workers,

@@ -9,8 +9,8 @@ from django.views.decorators.http import require_POST
 
 from portal.accounts import invitations, services
 from portal.accounts.models import Team, User
+from portal.inventory import guarantees
 from portal.jobs import queries
-from portal.roster import guarantees
 from portal.web.common import (
     SignedIn,
     admins_only,
@@ -20,8 +20,6 @@ from portal.web.common import (
     posted,
 )
 from portal.web.people_forms import TeamForm, UserForm
-
-__all__ = ["TeamForm", "edit_team", "edit_user", "invite", "people"]
 
 
 def people(request: SignedIn) -> HttpResponse:

@@ -4,18 +4,18 @@ from portal.web import (
     attention,
     calendar,
     charts,
-    options,
-    usage,
-    whatif,
     cluster,
     health,
     jobs,
     nodes,
     notices,
+    options,
     people_urls,
     scheduler,
     slurm,
     templates,
+    usage,
+    whatif,
 )
 
 urlpatterns = [

@@ -32,7 +32,10 @@ class ChangeForm(forms.Form):
         more = {name: value for name, value in self.cleaned_data.items() if name != "policy"}
         if more["count"]:
             changes.Purchase(data=more).is_valid(raise_exception=True)
-        return {"policy": self.cleaned_data["policy"] or None, "nodes": [more] if more["count"] else []}
+        return {
+            "policy": self.cleaned_data["policy"] or None,
+            "nodes": [more] if more["count"] else [],
+        }
 
 
 @admins_only

@@ -54,7 +54,10 @@ class ChangeSerializer(StrictSerializer):
     nodes = serializers.ListField(child=Purchase(), default=list, max_length=10, help_text="More.")
 
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
-        known = {"teams": set(map(str, Team.objects.all())), "users": set(map(str, User.objects.all()))}
+        known = {
+            "teams": set(map(str, Team.objects.all())),
+            "users": set(map(str, User.objects.all())),
+        }
         for field, names in known.items():
             for name in sorted(attrs[field].keys() - names)[:1]:
                 raise ValidationError({field: [f"There is no {field[:-1]} {name[:80]!r}."]})
@@ -81,13 +84,18 @@ def describe(change: dict[str, Any]) -> Iterator[str]:
     for kind in ("team", "user"):
         for name, values in change.get(f"{kind}s", {}).items():
             for field, value in values.items():
-                shown = ", ".join(f"{n} {k}" for k, n in value.items()) if isinstance(value, dict) else value
-                yield f"{kind.title()} {name}: {LABELS[field]} {'none' if shown in (None, '') else shown}"
+                yield f"{kind.title()} {name}: {LABELS[field]} {_shown(value)}"
     if change.get("policy"):
         yield f"Policy {change['policy']}"
     for more in change.get("nodes", ()):
         gpus = words.count(more["gpus"], f"{more['gpu_type']} GPU")
         yield f"{words.count(more['count'], 'more node')} with {gpus}"
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{gpus} {kind}" for kind, gpus in value.items()) or "none"
+    return "none" if value is None else str(value)
 
 
 @transaction.atomic

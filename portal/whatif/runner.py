@@ -25,9 +25,11 @@ class StoppedError(Exception):
 
 def run_next() -> None:
     replay = Replay.objects.filter(state=State.QUEUED).last()
-    waiting = Replay.objects.filter(pk=replay.pk if replay else None, state=State.QUEUED)
-    if replay is None or not waiting.update(state=State.RUNNING, heard_at=timezone.now()):
+    if replay is None:
         return
+    waiting = Replay.objects.filter(pk=replay.pk, state=State.QUEUED)
+    if not waiting.update(state=State.RUNNING, heard_at=timezone.now()):
+        return  # another process took it
     row = Replay.objects.filter(pk=replay.pk, state=State.RUNNING)
     try:
         row.update(result=_compare(replay.change, row), state=State.SUCCEEDED, progress=1)

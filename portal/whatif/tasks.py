@@ -32,7 +32,9 @@ def _replay() -> None:
         subprocess.run([sys.executable, "-P", "-c", RUNNER], timeout=LONGEST_S, check=True)
 
 
-_replaying = Chore(_replay, lambda: (Replay.objects.filter(state=State.QUEUED) | _abandoned()).exists())
+_replaying = Chore(
+    _replay, lambda: (Replay.objects.filter(state=State.QUEUED) | _abandoned()).exists()
+)
 
 
 @app.task(name=celery.REPLAY)

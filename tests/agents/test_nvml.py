@@ -3,11 +3,11 @@
 import asyncio
 import os
 import re
+from pathlib import Path
 from xml.etree import ElementTree
 
 import psutil
 import pytest
-from pathlib import Path
 
 from agents.devices.nvml import gpu_type
 from agents.devices.real import NvmlBackend
@@ -49,7 +49,12 @@ def test_every_field_is_read(driver):
     reading = read()
     (card,) = reading.devices
     assert (card.uuid, card.type, card.memory_mib, card.minor) == ("GPU-A", "a100", 81920, 1)
-    process = GpuProcess(pid=os.getpid(), account=own_account().pw_name, memory_mib=2048, name=psutil.Process().name())
+    process = GpuProcess(
+        pid=os.getpid(),
+        account=own_account().pw_name,
+        memory_mib=2048,
+        name=psutil.Process().name(),
+    )
     assert reading.samples["GPU-A"] == Sample(
         utilization=5, memory_used_mib=1024, temperature_c=40, power_w=61.5, processes=(process,)
     )
@@ -78,7 +83,11 @@ def test_a_card_that_supports_nothing_stays_usable(driver):
     driver.card("GPU-A", total=None, utilization=None, temperature=None, power_mw=None, pid=1)
     reading = read()
     assert (reading.devices[0].memory_mib, reading.problem) == (None, "")
-    assert reading.samples["GPU-A"] == Sample(processes=(GpuProcess(pid=1, account="root", name=Path("/proc/1/comm").read_text().strip()),))
+    assert reading.samples["GPU-A"] == Sample(
+        processes=(
+            GpuProcess(pid=1, account="root", name=Path("/proc/1/comm").read_text().strip()),
+        )
+    )
 
 
 @needs_stub

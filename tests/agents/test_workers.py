@@ -5,9 +5,7 @@ import sys
 import psutil
 import pytest
 
-from agents.protocol import Assignment
-import os
-from agents.protocol import GpuProcess, Sample
+from agents.protocol import Assignment, GpuProcess, Sample
 from tests.agents.conftest import launch
 from tests.support.waiting import is_alive, wait_for
 

@@ -10,7 +10,7 @@ from django.utils import timezone
 from rest_framework.test import APIClient
 
 from agents.devices.simulated import SimulatedBackend
-from agents.protocol import FEATURES, Inventory, LogChunk, Progress, Report, WorkerReport
+from agents.protocol import FEATURES, Inventory, LogChunk, Progress, Report, Sample, WorkerReport
 from portal.accounts import services as accounts
 from portal.accounts import tokens
 from portal.accounts.models import Team, User
@@ -23,7 +23,8 @@ from portal.jobs.models import Worker
 
 
 class Agent:
-    def __init__(self, name, gpus, kind, trusted, **facts):
+    def __init__(self, lab, name, gpus, kind, trusted, **facts):
+        self.lab = lab
         self.name, self.token = name, inventory.enrol(name, "", trusted=trusted)
         self.devices = SimulatedBackend(name, kind, gpus, 80 << 10).read({}).devices
         self.facts = {"address": "127.0.0.1", "hostname": name, "account": "lab", "is_root": False}
@@ -77,6 +78,19 @@ class Agent:
         seen = Progress(source=source, done=done, total=total, rate=rate)
         self.report(progress={self.key(job): seen})
 
+    def sample(self, seconds=0, **by_index):
+        """Let time pass while it reports, as gpu0={...}, what differs from a GPU at work."""
+        usual = {"utilization": 80, "memory_used_mib": 1000, "power_w": 100, "processes": ()}
+        samples = {
+            d.uuid: Sample(**usual | by_index.get(f"gpu{d.index}", {})) for d in self.devices
+        }
+        self.session.refresh()
+        self.report(samples=samples)
+        for _ in range(seconds // 10):
+            self.lab.ahead += timedelta(seconds=10)
+            self.report(samples=samples)
+        sync.note_heartbeats({self.session.node_id})
+
     def end(self, job, exit_code=0, cause="exit", **more):
         now = timezone.now().timestamp()
         return self.observe(
@@ -100,7 +114,7 @@ class Lab:
         )
 
     def agent(self, name="n1", gpus=4, kind="a100", trusted=True, **facts):
-        self.agents.append(Agent(name, gpus, kind, trusted, **facts))
+        self.agents.append(Agent(self, name, gpus, kind, trusted, **facts))
         return self.agents[-1]
 
     def submit(self, user=None, **fields):

@@ -2,20 +2,23 @@
 
 import gzip
 from collections import defaultdict
-from importlib import import_module
-from importlib.util import find_spec
+from datetime import timedelta
 
 import pytest
 from django.db import transaction
 from django.urls import URLResolver, get_resolver, resolve, reverse
+from django.utils import timezone
 from rest_framework.test import APIClient
 
 from portal.accounts import members, tokens
+from portal.health.models import Idling
 from portal.jobs import services as jobs
 from portal.jobs import snapshots
 from portal.notices.services import announce_events
+from portal.reservations.models import Reservation
 from portal.slurm.models import SlurmName
 from portal.telemetry.logs import outputs_of
+from portal.whatif import changes
 from tests.agents.test_archives import archive
 from tests.portal.conftest import body
 
@@ -52,7 +55,17 @@ ADMIN_PAGES = (
     "people/teams/vision/",
     "people/users/owner/",
 )
-PAGES += ("pulse/",)
+PAGES += ("pulse/", "calendar/", "usage/")
+READS += ("accounting/", "accounting.csv", "me/quotas/", "options/", "jobs/{job}/efficiency/")
+READS += ("reservations/", "reservations/{reservation}/")
+ADMIN_READS = ("attention/", "options/", "what-if/", "what-if/{replay}/")
+ADMIN_READS += ("what-if/teams/vision/", "what-if/users/owner/")
+ADMIN_READS += ("api/v1/attention/", "api/v1/what-if/", "api/v1/what-if/{replay}/")
+WINDOW = {
+    "reason": "x",
+    "starts_at": "2020-01-01T00:00",
+    "ends_at": str(timezone.now() + timedelta(1)),
+}
 ROUTES = [
     *(("GET", page, None, MEMBERS) for page in PAGES),
     *(("GET", f"api/v1/{path}", None, MEMBERS) for path in READS),
@@ -61,6 +74,28 @@ ROUTES = [
         ("POST", page, {"name": "x", "weight": 1, "guaranteed_gpus": 0, "username": "x"}, ADMIN)
         for page in ADMIN_PAGES
     ),
+    *(("GET", path, None, ADMIN) for path in ADMIN_READS),
+    *(
+        ("POST", f"{way}{path}", data, allowed)
+        for way in ("", "api/v1/")
+        for path, data, allowed in (
+            ("nodes/n1/drain/", {"reason": "x"}, ADMIN),
+            ("nodes/n1/resume/", {}, ADMIN),
+            ("nodes/n1/gpus/{gpu}/resume/", {}, ADMIN),
+            ("nodes/n1/gpus/{gpu}/allow/", {}, ADMIN),
+            ("jobs/{idle}/extend/", {}, CANCELLERS),
+            ("jobs/{idle}/reclaim/", {}, ADMIN),
+            ("what-if/", {"policy": "fifo"}, ADMIN),
+        )
+    ),
+    ("POST", "api/v1/nodes/n1/gpus/{gpu}/drain/", {"reason": "x"}, ADMIN),
+    ("POST", "what-if/{replay}/act/", {"apply": ""}, ADMIN),
+    ("POST", "api/v1/what-if/{replay}/cancel/", {}, ADMIN),
+    ("PATCH", "api/v1/options/", {"time_zone": "UTC"}, ADMIN),
+    ("POST", "calendar/", WINDOW, ADMIN),
+    ("POST", "calendar/{reservation}/remove/", {}, ADMIN),
+    ("POST", "api/v1/reservations/", {"team": None, **WINDOW}, ADMIN),
+    ("DELETE", "api/v1/reservations/{reservation}/", None, ADMIN),
     ("GET", "healthz", None, EVERYONE),
     ("GET", "sign-in/", None, EVERYONE),
     ("GET", "sign-in/forgot/", None, EVERYONE),
@@ -154,7 +189,13 @@ def names(lab):
     announce_events()
     snapshot = snapshots.store(lab.owner, archive("code"))
     token = tokens.issue(lab.owner, "old")[0]
+    idle, now = lab.submit(), timezone.now()
+    agent.start(idle)
+    Idling.objects.create(attempt=idle.attempts.get(), idle_gpus=1, held_gpus=1)
     return {
+        "idle": idle.pk,
+        "replay": changes.start(lab.admin, {"policy": "fifo"}).pk,
+        "reservation": Reservation.objects.create(starts_at=now, ends_at=now).pk,
         "job": job.pk,
         "gpu": agent.devices[0].uuid,
         "token": token.pk,
@@ -206,8 +247,6 @@ def test_the_table_above_has_every_route():
 
     fill = defaultdict(lambda: 1, plotly=reverse("plotly")[1:])
     listed = [*(path for _, path, _, _ in ROUTES), *TESTED_APART]
-    if find_spec("tests.portal.test_admin_access"):  # imported late, since it may import this
-        listed += import_module("tests.portal.test_admin_access").PATHS
     paths = [f"/{path.format_map(fill).removeprefix('/').partition('?')[0]}" for path in listed]
     assert set(views(get_resolver().url_patterns)) == {resolve(path).func for path in paths}
 

@@ -29,4 +29,5 @@ def test_a_released_database_is_migrated_and_its_queued_job_runs(dump, tmp_path,
         assert good.data["spec"]["env"] == {"WORD": "kept"}
         assert {row["job"] for row in site.client().usage()} >= {"1", "2"}
         assert (waiting.wait().state, text(waiting)) == ("succeeded", "late\n")
+        assert site.rest("GET", "options/", "user").json()["keep_logs_days"] is None
         assert good.rerun().wait().state == "succeeded"

@@ -166,6 +166,13 @@ def gpu_tile(gpu: GpuView, reader: str) -> str:
     label = CAUSES[gpu.stranded.cause] if gpu.stranded else gpu.state
     return format_html(
         '<div class="gpu {}{}" data-key="{}" title="{}: {}"><span>{}</span><b>{}</b></div>',
-        *(gpu.state, " stranded" * bool(gpu.stranded), gpu.uuid, what, f"{label}. {gpu.note}", label),
+        *(
+            gpu.state,
+            " stranded" * bool(gpu.stranded),
+            gpu.uuid,
+            what,
+            f"{label}. {gpu.note}",
+            label,
+        ),
         "" if gpu.state in ("free", "reserved") else "\N{MULTIPLICATION SIGN}",
     )
