@@ -1,5 +1,6 @@
 import logging
 import time
+from datetime import datetime
 
 from django.core.cache import cache
 from django.utils import timezone
@@ -16,6 +17,7 @@ from portal.telemetry import history
 logger = logging.getLogger(__name__)
 
 PRUNE_EVERY_S = 3600
+REST_FACTOR = 30
 
 
 @app.task(name=celery.TICK)
@@ -38,11 +40,19 @@ def roll_up() -> None:
 
 def watch() -> None:
     """What no report sets off, but only the passing of time."""
-    for check in (idling.check, failing.check, budgets.count):
+    for check in (idling.check, failing.check, _count_budgets):
         try:
             check(timezone.now())
         except Exception:
             logger.exception("A check failed; the others go on")
+
+
+def _count_budgets(now: datetime) -> None:
+    """It reads the month's claims, so on a large cluster it rests in between."""
+    if not cache.get("budgets-resting"):
+        began = time.monotonic()
+        budgets.count(now)
+        cache.set("budgets-resting", True, int(REST_FACTOR * (time.monotonic() - began)))
 
 
 def prune() -> None:

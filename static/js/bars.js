@@ -15,9 +15,9 @@ function draw() {
     }));
     const axes = {
       xaxis: { type: "date", nticks: 5, tickformat: "%b %-d" },
-      yaxis: { gridcolor: grid, zerolinecolor: grid, fixedrange: true, hoverformat: ",.2f" },
+      yaxis: { gridcolor: grid, zerolinecolor: grid, fixedrange: true, hoverformat: ",.2f", exponentformat: "none", automargin: true },
     };
-    Plotly.react(chart, traces, { ...layout, ...axes, barmode: "stack", showlegend: true }, CONFIG);
+    Plotly.react(chart, traces, { ...layout, ...axes, barmode: "stack", bargap: traces[0].x.length > 3 ? 0.2 : 0.8, showlegend: true }, CONFIG);
   }
 }
 

@@ -130,9 +130,10 @@ def test_a_drain_keeps_new_jobs_off_and_stops_none(lab):
 
 @pytest.mark.parametrize(("elsewhere", "is_out"), [(0, True), (1, False)])
 def test_a_node_is_taken_out_only_if_the_same_work_succeeds_elsewhere(lab, elsewhere, is_out):
-    for agent, code in ((lab.agent("good"), elsewhere), (lab.agent("bad"), 1)):
-        for _ in range(5):
-            assert "faulty_node" not in kinds()
+    exit_codes = {lab.agent("good"): elsewhere, lab.agent("bad"): 1}
+    for _ in range(5):
+        assert kinds() == []
+        for agent, code in exit_codes.items():
             agent.end(running(lab, agent, only_nodes=[agent.name]), code)
             failing.check(timezone.now())
     assert [item.node for item in attention.items()] == ["bad"] * is_out
