@@ -20,6 +20,7 @@ from agents.devices.base import Backend
 from agents.devices.real import NvmlBackend
 from agents.devices.simulated import SimulatedBackend
 from agents.journal import JournalError, read_json, write_json
+from agents.local import allow_many_files
 from agents.orders import Rules
 
 IDENTITY = "identity.json"
@@ -131,6 +132,7 @@ def _run(state_dir: Path) -> None:
             memory_mib=(identity["memory_gib"] or 0) << 10 or host.memory_mib(),
             address=identity["address"],
         )
+        allow_many_files()
         with suppress(KeyboardInterrupt):
             asyncio.run(Agent(settings, backend).run())
     except (JournalError, PermissionError) as error:

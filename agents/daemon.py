@@ -19,8 +19,10 @@ from agents.devices.base import Backend, Reading
 from agents.journal import JournalError, current_boot_id, open_fifo, poke, try_lock
 from agents.launch import own_account
 from agents.orders import Rules
-from agents.protocol import Desired, Inventory, Report
+from agents.protocol import Call, Desired, Inventory, Report
+from agents.racing import first_of
 from agents.snapshots import Snapshots
+from agents.streams import Streams
 from agents.workers import Workers
 
 logger = logging.getLogger(__name__)
@@ -55,6 +57,7 @@ class Agent:
         folder = settings.state_dir
         snapshots = Snapshots(folder / "snapshots", settings.url, settings.token, self._on_arrival)
         self._workers = Workers(folder / "workers", rules, self._boot_id, snapshots)
+        self._streams = Streams(folder / "workers", self._dial)
         self._has_arrival = False
         self._reading = Reading()
         self._news, self._answered = asyncio.Event(), asyncio.Event()
@@ -90,15 +93,9 @@ class Agent:
         """Serve one connection, and say why it ended."""
         url = self._settings.url
         try:
-            async with connect(
-                "ws" + url.removeprefix("http").rstrip("/") + protocol.SOCKET_PATH,
-                additional_headers={"Authorization": f"Bearer {self._settings.token}"},
-                max_size=None,
-                compression=None,
-                proxy=None if urlsplit(url).hostname in ("127.0.0.1", "localhost") else True,
-            ) as connection:
+            async with self._dial(protocol.SOCKET_PATH) as connection:
                 logger.info("%s: connected to %s", self._settings.rules.node, url)
-                await self._serve(connection)
+                await first_of(self._report(connection), self._listen(connection))
         except InvalidStatus as error:
             if error.response.status_code == 403:
                 return "The portal refuses this node's token. If it was retired, join it again."
@@ -107,18 +104,21 @@ class Agent:
             return f"No connection to {url}: {str(error) or 'timed out'}."
         return "The portal closed the connection."
 
-    async def _serve(self, connection: ClientConnection) -> None:
-        tasks = [asyncio.create_task(work(connection)) for work in (self._report, self._listen)]
-        try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            done.pop().result()
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+    def _dial(self, path: str) -> connect:
+        url = self._settings.url
+        return connect(
+            "ws" + url.removeprefix("http").rstrip("/") + path,
+            additional_headers={"Authorization": f"Bearer {self._settings.token}"},
+            max_size=None,
+            compression=None,
+            proxy=None if urlsplit(url).hostname in ("127.0.0.1", "localhost") else True,
+        )
 
     async def _listen(self, connection: ClientConnection) -> None:
         async for message in connection:
+            if isinstance(message, bytes):
+                self._streams.answer(Call.model_validate_json(message))
+                continue
             desired = Desired.model_validate_json(message)
             self._workers.converge(desired, self._reading)
             if desired.acknowledged == self._sequence:

@@ -1,9 +1,12 @@
 """Start a worker's command: confined, as its owner, with a clean environment."""
 
+import fcntl
 import os
 import pwd
 import signal
-from collections.abc import Callable
+import termios
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -24,6 +27,20 @@ def launch(order: Order, cgroup: Cgroup, record: Record) -> tuple[int, int]:
         os.waitpid(pid, 0)
         raise LaunchError(message)
     return pid, output
+
+
+def start_shell(order: Order, cgroup: Cgroup, command: str, term: str, streams: list[int]) -> int:
+    """Its process id. This waits for nothing: the job could stall the child, and us with it."""
+    pid = os.fork()
+    if pid == 0:
+        try:
+            try:
+                _become_shell(order, cgroup, command, term, streams)
+            except Exception as error:
+                os.write(streams[2], f"{error}\n".encode(errors="replace"))
+        finally:
+            os._exit(126)
+    return pid
 
 
 def collect_outputs(order: Order, record: Record) -> str:
@@ -94,7 +111,29 @@ def _become_job(order: Order, cgroup: Cgroup, record: Record, output: int) -> No
             argv = batch.command("listener", order)
         else:
             streams = batch.copy_output(order.batch, output)
-    for target, source in enumerate((os.open(os.devnull, os.O_RDONLY), *streams)):
+    _execute(argv, env, (os.open(os.devnull, os.O_RDONLY), *streams))
+
+
+def _become_shell(
+    order: Order, cgroup: Cgroup, command: str, term: str, streams: list[int]
+) -> NoReturn:
+    cgroup.join()
+    os.setsid()
+    if os.isatty(streams[0]):
+        fcntl.ioctl(streams[0], termios.TIOCSCTTY, 0)
+    for stream in streams if order.account else ():
+        with suppress(OSError):  # so that it can open /dev/stdout and its terminal by name
+            os.fchown(stream, pwd.getpwnam(order.account).pw_uid, -1)
+    account = _switch_account(order.account)
+    os.umask(0o022)
+    env = _environment(order, account, _enter(order, account.pw_dir))
+    own = _bash() if Path(env["SHELL"]).name in ("nologin", "false") else env["SHELL"]
+    argv = [_bash(), "-c", "--", command] if command else [own]
+    _execute(argv, env | ({"TERM": term} if term else {}), streams)
+
+
+def _execute(argv: list[str], env: dict[str, str], streams: Sequence[int]) -> NoReturn:
+    for target, source in enumerate(streams):
         os.dup2(source, target)
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
         signal.signal(number, signal.SIG_DFL)  # an ignored signal would stay so across exec
@@ -152,8 +191,12 @@ def _enter(order: Order, home: str) -> Path:
     return folder
 
 
+def _bash() -> str:
+    return "/bin/bash" if Path("/bin/bash").exists() else "/usr/bin/bash"
+
+
 def _argv(order: Order) -> list[str]:
-    bash = "/bin/bash" if Path("/bin/bash").exists() else "/usr/bin/bash"
+    bash = _bash()
     if not order.script:
         return [bash, "-c", "--", order.command]
     script = Path(order.scratch, "script")

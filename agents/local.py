@@ -76,7 +76,7 @@ async def _serve(cluster: LocalCluster) -> None:
 
 
 def allow_many_files() -> None:
-    """Each simulated node keeps a few open, in the agent and in the server."""
+    """Each simulated node and each stream keeps a few open, in the agent and in the server."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
 

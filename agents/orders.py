@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from agents import progress
+from agents import listeners, progress
 from agents.devices.base import Reading
 from agents.journal import LaunchError, Order
 from agents.processes import WORKER_VARIABLE
@@ -64,6 +64,8 @@ def order_for(
         "GPUYARD_PROGRESS_FILE": f"{scratch}/{progress.FILE_NAME}",
         WORKER_VARIABLE: key,
     }
+    if launch.web_tool:
+        env["GPUYARD_WEB_SOCKET"] = f"{scratch}/{listeners.WEB_SOCKET}"
     if launch.batch:
         env["PATH"] = f"{scratch}/bin:{env['PATH']}"
         env |= dict.fromkeys(("SLURM_JOB_GPUS", "GPU_DEVICE_ORDINAL") if visible else (), visible)

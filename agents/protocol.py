@@ -11,11 +11,13 @@ from agents.journal import Cause, SignalTarget
 
 VERSION = 1
 SOCKET_PATH = "/ws/agent/"
+STREAM_PATH = "/ws/agent/streams/"
 JOIN_PATH = "/api/v1/agent/join/"
 SNAPSHOT_PATH = "/api/v1/agent/snapshots/"
 # What this agent can do. An older one ignores the fields for them, so it gets no such job.
 SLURM_SCRIPTS, FILES = "Slurm scripts", "snapshots and outputs"
-FEATURES = (SLURM_SCRIPTS, FILES)
+STREAMS = "interactive jobs"
+FEATURES = (SLURM_SCRIPTS, FILES, STREAMS)
 HEARTBEAT_S = 2.0
 MAX_MESSAGE_BYTES = 8 << 20
 RENDEZVOUS_PORTS = range(20_000, 30_000)
@@ -29,6 +31,7 @@ Text = Annotated[str, Field(max_length=2000, pattern=r"^[^\x00]*$")]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Offset = Annotated[int, Field(ge=0, lt=2**62)]
 Time = Annotated[float, Field(ge=0, lt=2**34)]
+Target = Literal["shell", "port", "web"]
 
 
 class Message(BaseModel):
@@ -187,6 +190,7 @@ class Launch(Message):
     snapshot: Annotated[str, Field(pattern=r"^([0-9a-f]{64})?$")] = ""  # its SHA-256
     outputs: tuple[str, ...] = ()
     outputs_cap_bytes: int = 0
+    web_tool: bool = False
 
 
 class Assignment(Message):
@@ -194,6 +198,15 @@ class Assignment(Message):
     launch: Launch | None = None  # left out once the portal knows that it started
     stop: bool = False
     warn_for_s: float = 0.0  # with `stop`: the job gets its warning first, and so long to act
+
+
+class Call(Message):
+    """Portal to agent, in a binary message: dial back with this ticket, for a stream into a job."""
+
+    ticket: Key
+    key: Key
+    target: Target
+    port: Annotated[int, Field(ge=0, lt=2**16)] = 0
 
 
 class Desired(Message):

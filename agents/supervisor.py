@@ -7,10 +7,12 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from agents import processes
 from agents.cgroups import Cgroup
+from agents.door import Door
 from agents.injob import job
 from agents.journal import (
     Cause,
@@ -22,7 +24,7 @@ from agents.journal import (
     open_fifo,
     poke,
 )
-from agents.launch import collect_outputs, launch
+from agents.launch import collect_outputs, launch, start_shell
 
 FLUSH_S = 0.5  # after a normal exit, for the likes of `> >(tee log)` to finish
 KILL_EVERY_S = 0.05
@@ -49,6 +51,11 @@ def main() -> None:
         Supervisor(record, order).run()
 
 
+def _as_exit_code(wait_status: int) -> int:
+    code = os.waitstatus_to_exitcode(wait_status)
+    return code if code >= 0 else 128 - code
+
+
 class Supervisor:
     def __init__(self, record: Record, order: Order) -> None:
         self._record, self._order = record, order
@@ -60,11 +67,13 @@ class Supervisor:
         self._told_to_leave = False
         self._warned_until = 0.0  # it may finish its checkpoint until then
         self._control = open_fifo(record.control)
+        self._door = Door(partial(start_shell, order, self._cgroup))
 
     def run(self) -> None:
         self._listen()
         if self._start():
             self._watch()
+            self._door.close()
             self._end_every_process()
             self._drain()
             self._collect()
@@ -91,6 +100,7 @@ class Supervisor:
         except (LaunchError, OSError) as error:
             self._status = Status(cause="launch_error", detail=str(error))
             return False
+        self._door.open(self._record.folder)
         self._save(Status(started_at=started_at))
         return True
 
@@ -191,11 +201,13 @@ class Supervisor:
                 return True
             if pid == self._pid and self._wait_status is None:
                 self._wait_status = status
+            self._door.exited(pid, _as_exit_code(status))
 
     def _pump(self, timeout_s: float) -> bool:
         """Wait for output, a signal or a poke; whether there was output."""
-        sources = [self._control] + [self._output] * (self._output >= 0)
+        sources = [self._control, *self._door.sources()] + [self._output] * (self._output >= 0)
         ready = select.select(sources, [], [], max(timeout_s, 0))[0]
+        self._door.serve(ready)
         if self._control in ready:
             os.read(self._control, 4096)
         if self._output not in ready:
@@ -226,10 +238,7 @@ class Supervisor:
             pass
 
     def _exit_code(self) -> int | None:
-        if self._wait_status is None:
-            return None
-        code = os.waitstatus_to_exitcode(self._wait_status)
-        return code if code >= 0 else 128 - code
+        return None if self._wait_status is None else _as_exit_code(self._wait_status)
 
     def _cause(self) -> Cause | None:
         if self._status.cause == "time_limit" and self._asks_to_be_requeued():

@@ -8,8 +8,11 @@ _django = get_asgi_application()
 
 # These import models, so they come after Django's set-up.
 from portal import guards, urls, wakeups  # noqa: E402
+from portal.interactive.gateway import Gateway  # noqa: E402
 
 wakeups.start_sending()
-application = ProtocolTypeRouter(
-    {"http": guards.BodyLimit(_django), "websocket": URLRouter(urls.socket_patterns)}
+application = Gateway(
+    ProtocolTypeRouter(
+        {"http": guards.BodyLimit(_django), "websocket": URLRouter(urls.socket_patterns)}
+    )
 )

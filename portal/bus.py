@@ -25,10 +25,14 @@ def node_topic(node_id: int) -> str:
     return f"node.{node_id}"
 
 
+def calls_topic(node_id: int) -> str:
+    return f"calls.{node_id}"
+
+
 class Mailbox:
-    def __init__(self) -> None:
+    def __init__(self, depth: int) -> None:
         self._loop = asyncio.get_running_loop()
-        self._latest: asyncio.Queue[str] = asyncio.Queue(1)
+        self._latest: asyncio.Queue[str] = asyncio.Queue(depth)
 
     async def get(self) -> str:
         return await self._latest.get()
@@ -60,11 +64,12 @@ def publish(messages: Mapping[str, str]) -> None:
 
 
 @contextmanager
-def subscribe(topic: str) -> Iterator[Mailbox]:
+def subscribe(topic: str, depth: int = 1) -> Iterator[Mailbox]:
+    """The mailbox keeps the latest `depth` messages."""
     loop, layer = asyncio.get_running_loop(), get_channel_layer()
     if layer is not None and loop not in _relays:
         _relays[loop] = loop.create_task(_relay(layer))
-    mailbox = Mailbox()
+    mailbox = Mailbox(depth)
     _mailboxes[topic].add(mailbox)
     try:
         yield mailbox

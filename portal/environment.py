@@ -1,6 +1,7 @@
 """Read settings from the environment, and name the variable that is wrong."""
 
 import os
+import re
 import secrets
 import tempfile
 from contextlib import suppress
@@ -29,6 +30,16 @@ def url(name: str, *schemes: str) -> str:
             f"{name} must begin with {' or '.join(f'{s}://' for s in schemes)}"
         )
     return text
+
+
+def tools_url() -> str:
+    """Each job's web tool is at a name under this one."""
+    address = url("GPUYARD_TOOLS_URL", "http", "https").lower()
+    if address and not re.fullmatch(r"https?://([a-z0-9-]+\.)*[a-z][a-z0-9-]*(:\d{1,5})?", address):
+        raise ImproperlyConfigured(
+            "GPUYARD_TOOLS_URL must be a host name without a path, as https://tools.example.net"
+        )
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", address)
 
 
 def words(name: str) -> list[str]:

@@ -15,6 +15,7 @@ django_stubs_ext.monkeypatch()  # lets Django's classes take type parameters
 DATA_DIR = environment.data_dir()
 REDIS_URL = environment.url("REDIS_URL", "redis", "rediss")
 PUBLIC_URL = environment.url("GPUYARD_PUBLIC_URL", "http", "https")
+TOOLS_URL = environment.tools_url()
 MAX_TIME_LIMIT_S = int(environment.number("GPUYARD_MAX_TIME_LIMIT_S", 0, 0, 1e9)) or None
 STOP_GRACE_S = environment.number("GPUYARD_STOP_GRACE_S", 10, 0, 3600)
 KILL_DEADLINE_S = environment.number("GPUYARD_KILL_DEADLINE_S", 120, 1, 86400)
@@ -50,6 +51,7 @@ CSRF_COOKIE_NAME = "gpuyard_csrf"
 INSTALLED_APPS = [
     "portal.server",
     "portal.web",
+    "portal.interactive",
     "portal.whatif",
     "portal.forecast",
     "portal.control",

@@ -4,9 +4,11 @@ from django.urls import include, path, re_path
 
 from portal.api.agent_socket import AgentSocket
 from portal.api.metrics import MetricsView
+from portal.api.stream_socket import AgentStreamSocket
 from portal.sockets import NoSuchSocket
 from portal.web import back_door
 from portal.web.sockets import ClusterSocket, LogSocket
+from portal.web.stream_sockets import JobStreamSocket
 
 urlpatterns = [
     path("api/v1/", include("portal.api.urls")),
@@ -19,6 +21,9 @@ socket_patterns: list[Any] = [
     path("ws/agent/", cast(Any, AgentSocket.as_asgi())),
     path("ws/cluster/", cast(Any, ClusterSocket.as_asgi())),
     path("ws/jobs/<int:job>/log/<int:attempt>/<int:worker>/", cast(Any, LogSocket.as_asgi())),
+    path("ws/agent/streams/<slug:ticket>/", cast(Any, AgentStreamSocket.as_asgi())),
+    path("ws/jobs/<int:job>/<int:worker>/shell/", cast(Any, JobStreamSocket.as_asgi())),
+    path("ws/jobs/<int:job>/<int:worker>/port/<int:port>/", cast(Any, JobStreamSocket.as_asgi())),
     re_path("", cast(Any, NoSuchSocket.as_asgi())),
 ]
 

@@ -18,6 +18,10 @@ NEEDS = {
     "compose": (lambda: shutil.which("docker-compose"), "docker-compose on the PATH"),
     "data": (DATA.is_dir, "the public data sets"),
     "git": (lambda: shutil.which("git"), "git"),
+    "jupyter": (
+        lambda: find_spec("jupyterlab") and find_spec("tensorboard"),
+        "JupyterLab and TensorBoard (.venv/bin/pip install jupyterlab tensorboard)",
+    ),
     "ldap": (
         lambda: shutil.which("slapd", path=SBIN_PATH) and find_spec("django_auth_ldap"),
         "slapd, and the extra (.venv/bin/pip install django-auth-ldap)",
@@ -28,6 +32,7 @@ NEEDS = {
     "registry": (lambda: True, "a package index"),
     "root": (lambda: os.geteuid() == 0 and Path("/sys/fs/cgroup").is_dir(), "root, and cgroups"),
     "services": (lambda: shutil.which("redis-server"), "PostgreSQL and Redis"),
+    "ssh": (lambda: shutil.which("ssh") and shutil.which("sshd", path=SBIN_PATH), "OpenSSH"),
     "torch": (lambda: find_spec("torch"), "PyTorch (.venv/bin/pip install torch)"),
 }
 

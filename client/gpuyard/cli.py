@@ -11,8 +11,9 @@ from typing import Any, NoReturn
 
 import click
 
-from gpuyard import config, display, units
+from gpuyard import config, display, interactive, units
 from gpuyard.client import Client
+from gpuyard.conventions import EXIT_INTERRUPTED, PASS_THROUGH, job_argument, json_option
 from gpuyard.errors import ApiError, GpuyardError, UnreachableError
 from gpuyard.job import ENDED, Job
 from gpuyard.slurm import slurm
@@ -20,12 +21,6 @@ from gpuyard.submit_options import submission, submission_options
 
 STATES = ("queued", "starting", "running", "stopping", *ENDED)
 EXIT_TIMED_OUT = 124  # as timeout(1)
-EXIT_INTERRUPTED = 130
-# Flags after the first word belong to the job's own command.
-PASS_THROUGH = {"allow_interspersed_args": False}
-
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-job_argument = click.argument("job_id", metavar="JOB", type=click.IntRange(min=1))
 
 
 class Commands(click.Group):
@@ -231,6 +226,8 @@ def template(name: str | None, values: tuple[str, ...], as_json: bool) -> None:
 
 
 main.add_command(slurm)
+for _command in interactive.COMMANDS:
+    main.add_command(_command)
 
 
 @main.command()

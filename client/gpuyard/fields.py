@@ -55,6 +55,8 @@ class Fields(TypedDict, total=False):
     only_nodes: Sequence[str]
     excluded_nodes: Sequence[str]
     exclusive: bool
+    interactive: bool
+    web_tool: str | None
     array: Array | None
     grid: Mapping[str, Sequence[str | float]] | None
     after: Sequence[After | Job | int]  # a job or an id alone must succeed

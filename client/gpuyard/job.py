@@ -72,6 +72,11 @@ class Job:
         """A sweep's, by index."""
         return list(self._client.jobs(parent=str(self.id), state=state, page_size="1000"))[::-1]
 
+    def extend(self, hours: float = 4) -> dict[str, Any]:
+        """Let it keep its idle GPUs for so long."""
+        path = f"jobs/{self.id}/extend/"
+        return dict(self._client._request("POST", path, json={"hours": hours}).json())
+
     def retry_failed(self) -> Job:
         """Queue a sweep's failed tasks again."""
         headers = {"Idempotency-Key": str(uuid.uuid4())}

@@ -19,10 +19,7 @@ SHELL_SUFFIXES = (".sh", ".bash", ".sbatch", ".slurm", ".job")
 MAX_SCRIPT_BYTES = 1 << 20
 SBATCH = re.compile(r"(?:^|[\r\n])[ \t]*#SBATCH\b")
 
-OPTIONS = (
-    click.argument(
-        "words", nargs=-1, required=True, type=click.UNPROCESSED, metavar="COMMAND|SCRIPT [ARGS]..."
-    ),
+ALLOCATION = (
     click.option(
         "-g", "--gpus", type=units.parse_counts, metavar="N[,N...]", help="GPUs in all.  [1]"
     ),
@@ -40,9 +37,6 @@ OPTIONS = (
         help="On each GPU at least, as 40G.",
     ),
     click.option("-N", "--nodes", type=int, help="Node count.  [the fewest that fit]"),
-    click.option(
-        "--distributed", is_flag=True, help="It may be spread over more nodes than it needs."
-    ),
     click.option("-c", "--cpus", type=int, help="For each node."),
     click.option(
         "--memory",
@@ -58,6 +52,31 @@ OPTIONS = (
         type=units.parse_duration,
         metavar="TIME",
         help="Limit, as 12h.",
+    ),
+    click.option("-J", "--name", help="Everyone sees it."),
+    click.option("--team", help="[your first]"),
+    click.option("--workdir", metavar="PATH", help="On the node.  [the current folder]"),
+    click.option(
+        "-e",
+        "--env",
+        multiple=True,
+        metavar="NAME[=VALUE]",
+        help="Without a value, yours is passed on.",
+    ),
+    click.option(
+        "--only-node", "only_nodes", multiple=True, metavar="NAME", help="May be repeated."
+    ),
+    click.option(
+        "--exclude-node", "excluded_nodes", multiple=True, metavar="NAME", help="May be repeated."
+    ),
+)
+OPTIONS = (
+    click.argument(
+        "words", nargs=-1, required=True, type=click.UNPROCESSED, metavar="COMMAND|SCRIPT [ARGS]..."
+    ),
+    *ALLOCATION,
+    click.option(
+        "--distributed", is_flag=True, help="It may be spread over more nodes than it needs."
     ),
     click.option("--retries", type=int, help="Further attempts after a failure."),
     click.option("--resumable", is_flag=True, help="It checkpoints: it may be stopped and moved."),
@@ -77,16 +96,6 @@ OPTIONS = (
     ),
     click.option("--priority", type=int, help="Among your own jobs; higher goes first.  [0]"),
     click.option("--workload", metavar="TAG", help="Runs with one tag share their learned speeds."),
-    click.option("-J", "--name", help="Everyone sees it."),
-    click.option("--team", help="[your first]"),
-    click.option("--workdir", metavar="PATH", help="On the node.  [the current folder]"),
-    click.option(
-        "-e",
-        "--env",
-        multiple=True,
-        metavar="NAME[=VALUE]",
-        help="Without a value, yours is passed on.",
-    ),
     click.option(
         "--share-with-team", is_flag=True, help="Teammates may see the command and output."
     ),
@@ -126,12 +135,6 @@ OPTIONS = (
         type=click.Choice(["started", "ended", "failed", "preempted"]),
         help="Mail me then.",
     ),
-    click.option(
-        "--only-node", "only_nodes", multiple=True, metavar="NAME", help="May be repeated."
-    ),
-    click.option(
-        "--exclude-node", "excluded_nodes", multiple=True, metavar="NAME", help="May be repeated."
-    ),
     click.option("--exclusive", is_flag=True, help="No other job shares its nodes."),
     click.option("--sbatch", type=shlex.split, metavar="FLAGS", help="Flags of sbatch, in quotes."),
     click.option(
@@ -139,6 +142,8 @@ OPTIONS = (
         is_flag=True,
         help="A Slurm script inherits your environment, as under sbatch.",
     ),
+    click.option("--interactive", is_flag=True, help="You work inside it; see `gpuyard shell`."),
+    click.option("--web-tool", metavar="NAME", help="It serves HTTP on $GPUYARD_WEB_SOCKET."),
 )
 
 
@@ -148,11 +153,40 @@ def submission_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def submission(words: tuple[str, ...], **options: Any) -> dict[str, Any]:
-    fields, gpu_memory_mib = _what_to_run(words), options.pop("gpu_memory")
+def allocation_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(ALLOCATION):
+        command = option(command)
+    return command
+
+
+def allocation(**options: Any) -> dict[str, Any]:
+    """The fields of a job whose command we choose."""
+    _convert_allocation(options)
+    return checked(_given(options) | {"workdir": _absolute(options["workdir"] or ".")})
+
+
+def _convert_allocation(options: dict[str, Any]) -> None:
+    gpu_memory_mib = options.pop("gpu_memory")
     options["gpu_types"] = [name for names in options["gpu_types"] for name in names.split(",")]
     options["env"] = dict(map(_variable, options["env"]))
     options["min_gpu_memory_gib"] = gpu_memory_mib and gpu_memory_mib / 1024
+
+
+def _absolute(workdir: str) -> str:
+    return workdir if workdir.startswith(("/", "~")) else str(Path(workdir).resolve())
+
+
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    return {
+        k: v
+        for k, v in options.items()
+        if v or (v == 0 and v is not False) or (k, v) == ("sbatch", [])
+    }
+
+
+def submission(words: tuple[str, ...], **options: Any) -> dict[str, Any]:
+    fields = _what_to_run(words)
+    _convert_allocation(options)
     options["grid"] = dict(map(_axis, options["grid"]))
     options["after"] = [_condition(text) for text in options["after"]]
     if limit := options.pop("max_parallel"):
@@ -163,14 +197,7 @@ def submission(words: tuple[str, ...], **options: Any) -> dict[str, Any]:
     elif options["export_env"]:
         raise click.UsageError("--export-env goes with a Slurm script. Use --env NAME.")
     workdir = options["workdir"] or (None if is_slurm or options["snapshot"] else ".")
-    if workdir and not workdir.startswith(("/", "~")):
-        workdir = str(Path(workdir).resolve())
-    options |= {"workdir": workdir, "export_env": None}
-    fields |= {
-        k: v
-        for k, v in options.items()
-        if v or (v == 0 and v is not False) or (k, v) == ("sbatch", [])
-    }
+    fields |= _given(options | {"workdir": workdir and _absolute(workdir), "export_env": None})
     return checked(fields) | ({"snapshot": Path()} if options["snapshot"] else {})
 
 

@@ -26,8 +26,11 @@ def user_of(raw_headers: Mapping[bytes, bytes], needs: Scope = Scope.READ) -> Us
     origin = header("origin")
     if origin and origin != settings.PUBLIC_URL and urlsplit(origin).netloc != header("host"):
         return None
+    return user_of_session(parse_cookie(header("cookie")).get(settings.SESSION_COOKIE_NAME))
+
+
+def user_of_session(key: str | None) -> User | None:
     request = HttpRequest()
-    key = parse_cookie(header("cookie")).get(settings.SESSION_COOKIE_NAME)
     request.session = import_module(settings.SESSION_ENGINE).SessionStore(key)
     user = auth.get_user(request)
     return user if isinstance(user, User) else None

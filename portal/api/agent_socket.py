@@ -17,6 +17,7 @@ from portal.sockets import CLOSE_ERROR, Socket, in_thread
 logger = logging.getLogger(__name__)
 
 HEARTBEAT_BATCH_S = 1.0
+WAITING_CALLS = 1024
 
 
 class Heartbeats:
@@ -57,6 +58,7 @@ class AgentSocket(Socket):
             return await self.close()
         self._session = await in_thread(sync.Session, node)
         await self.accept()
+        self.keep_running(self._pass_on_calls(self._session.node_id))
         return self.keep_running(self._push(self._session.node_id))
 
     async def receive(self, text_data: str | None = None, bytes_data: bytes | None = None) -> None:
@@ -80,6 +82,11 @@ class AgentSocket(Socket):
             while True:
                 await hints.get()
                 await self._answer(None)
+
+    async def _pass_on_calls(self, node_id: int) -> None:
+        with bus.subscribe(bus.calls_topic(node_id), WAITING_CALLS) as calls:
+            while True:
+                await self.send(bytes_data=(await calls.get()).encode())
 
     async def _answer(self, report: Report | None) -> None:
         session = self._session

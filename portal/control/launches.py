@@ -58,6 +58,7 @@ def _launch(worker: Worker) -> Launch:
         snapshot=snapshot.digest if snapshot else "0" * 64 * bool(payload.snapshot),
         outputs=() if worker.rank else tuple(payload.outputs),
         outputs_cap_bytes=settings.MAX_OUTPUTS_BYTES,
+        web_tool=bool(job.resources.web_tool),
     )
 
 

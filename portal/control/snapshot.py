@@ -164,7 +164,7 @@ def _job(row: _Row, career: Career, workload: Workload) -> model.Job:
         request=_shared(resources.request(row.account)),
         submitted_at=row.submitted_at.timestamp(),
         time_limit_s=resources.time_limit_s,
-        priority=resources.priority,
+        priority=resources.precedence,
         resumable=resources.resumable,
         interruptible=resources.interruptible,
         profile=career.profile(workload),

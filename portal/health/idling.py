@@ -14,6 +14,7 @@ from portal.accounts.models import User
 from portal.audit.services import record
 from portal.health.models import Idling
 from portal.inventory.models import ClusterOptions
+from portal.jobs import activity
 from portal.jobs import services as jobs
 from portal.jobs.models import GpuClaim, Job, JobEvent, State
 from portal.notices import services as notices
@@ -49,9 +50,15 @@ def check(now: datetime) -> None:
     for claim, _, attempt in rows:
         loads[attempt].append(means.get(claim))
     noted = set(Idling.objects.values_list("pk", flat=True))
+    interactive = claims.filter(worker__attempt__job__stored_resources__interactive=True)
+    in_use = {
+        attempt
+        for attempt, job in interactive.values_list("worker__attempt", "worker__attempt__job")
+        if activity.is_in_use(job, since=now.timestamp() - options.idle_after_s)
+    }
     for attempt, its in loads.items():
         known = [load for load in its if load is not None]  # nothing acts on missing samples
-        idle = sum(load < options.idle_below_percent for load in known)
+        idle = sum(load < options.idle_below_percent for load in known if attempt not in in_use)
         if idle or (known and attempt in noted):
             _judge(attempt, idle, len(its), now, options)
 
@@ -62,7 +69,8 @@ def _judge(attempt: int, idle: int, held: int, now: datetime, options: ClusterOp
     row, _ = Idling.objects.select_for_update(no_key=True).get_or_create(
         attempt_id=attempt, defaults=counts
     )
-    if idle == held > row.idle_gpus and options.reclaim_after_s is not None:
+    wait_s = _reclaim_after_s(row.attempt.job, options)
+    if idle == held > row.idle_gpus and wait_s is not None:
         row.warned_at = None  # the first warning threatened nothing
     row.idle_gpus, row.held_gpus = idle, held
     state = _shown(row, now, options)
@@ -71,21 +79,27 @@ def _judge(attempt: int, idle: int, held: int, now: datetime, options: ClusterOp
         return
     if not row.warned_at and not state.extended_until:
         row.warned_at = now
-        notices.alert_owner(state.job, "leaves GPUs idle", _warning(idle, held, options))
+        notices.alert_owner(state.job, "leaves GPUs idle", _warning(idle, held, wait_s, options))
     elif state.reclaim_at and state.reclaim_at <= now:
         jobs.cancel(state.job, by=None, for_idling=True)
         notices.alert_owner(state.job, "was cancelled", "Its GPUs stayed idle after the warning.")
     row.save()
 
 
-def _warning(idle: int, held: int, options: ClusterOptions) -> str:
+def _reclaim_after_s(job: Job, options: ClusterOptions) -> int | None:
+    if job.resources.interactive and options.reclaim_interactive_after_s is not None:
+        return options.reclaim_interactive_after_s
+    return options.reclaim_after_s
+
+
+def _warning(idle: int, held: int, wait_s: int | None, options: ClusterOptions) -> str:
     text = (
         f"{idle} of its {words.count(held, 'GPU')} stayed below {options.idle_below_percent:g}% "
         f"utilization for {format_duration(options.idle_after_s or 0)}."
     )
-    if idle < held or options.reclaim_after_s is None:
+    if idle < held or wait_s is None:
         return f"{text} Others could use them."
-    wait = format_duration(options.reclaim_after_s)
+    wait = format_duration(wait_s)
     return f"{text} It is cancelled in {wait}, unless it gets to work or you extend it on its page."
 
 
@@ -107,9 +121,9 @@ def of(job: Job) -> Idle | None:
 def _shown(row: Idling, now: datetime, options: ClusterOptions) -> Idle:
     """A job that works on any of its GPUs is never reclaimed by itself."""
     until = row.extended_until if row.extended_until and row.extended_until > now else None
-    reclaim_at = None
-    if row.warned_at and options.reclaim_after_s is not None and row.idle_gpus == row.held_gpus:
-        reclaim_at = row.warned_at + timedelta(seconds=options.reclaim_after_s)
+    reclaim_at, wait_s = None, _reclaim_after_s(row.attempt.job, options)
+    if row.warned_at and wait_s is not None and row.idle_gpus == row.held_gpus:
+        reclaim_at = row.warned_at + timedelta(seconds=wait_s)
     return Idle(row.attempt.job, row.idle_gpus, row.held_gpus, row.warned_at, until, reclaim_at)
 
 

@@ -161,6 +161,10 @@ class ClusterOptions(models.Model):
     reclaim_after_s = models.PositiveIntegerField(null=True)
     allowed_outsiders = models.JSONField(default=desktop_programs)  # programs and accounts
     keep_logs_days = models.PositiveIntegerField(null=True, default=180)
+    max_interactive_jobs = models.PositiveIntegerField(null=True, default=4)  # for each user
+    max_interactive_gpus = models.PositiveIntegerField(null=True, default=8)  # for each user
+    max_interactive_s = models.PositiveIntegerField(null=True, default=12 * 3600)
+    reclaim_interactive_after_s = models.PositiveIntegerField(null=True, default=1800)
 
     def __str__(self) -> str:
         return "the cluster's options"

@@ -23,6 +23,12 @@ def zone_named(name: str) -> str | None:
     return _zones().get(name.lower())
 
 
+def _limit(low: int, high: int, help_text: str) -> serializers.IntegerField:
+    return serializers.IntegerField(
+        min_value=low, max_value=high, allow_null=True, required=False, help_text=help_text
+    )
+
+
 class OptionsSerializer(StrictSerializer):
     time_zone = serializers.CharField(max_length=64, help_text="Where days and months begin.")
     prices = serializers.DictField(
@@ -38,6 +44,10 @@ class OptionsSerializer(StrictSerializer):
         child=serializers.CharField(max_length=128), max_length=200
     )
     keep_logs_days = serializers.IntegerField(min_value=1, max_value=36500, allow_null=True)
+    max_interactive_jobs = _limit(0, 10**6, "For each user, queued ones included.")
+    max_interactive_gpus = _limit(0, 10**6, "For each user, in all of their interactive jobs.")
+    max_interactive_s = _limit(60, 10**9, "The longest time limit, and the default.")
+    reclaim_interactive_after_s = _limit(0, 30 * 86400, "From the warning. Null: as other jobs.")
 
     def validate_time_zone(self, name: str) -> str:
         if found := zone_named(name):

@@ -168,6 +168,17 @@ class SubmissionSerializer(StrictSerializer):
     only_nodes = _names(MAX_ITEMS, "It runs on no others.")
     excluded_nodes = _names(MAX_ITEMS, "It does not run on these.")
     exclusive = _flag("No other job shares its nodes.")
+    interactive = _flag("You work inside it. It goes ahead of your other jobs, within limits.")
+    web_tool = serializers.RegexField(
+        r"^[\w .+-]*\Z",
+        required=False,
+        allow_null=True,
+        allow_blank=True,
+        max_length=40,
+        error_messages={"invalid": "Use letters, digits, spaces and . + - _ only."},
+        help_text="jupyterlab or tensorboard; or any name, if the command serves HTTP on "
+        "$GPUYARD_WEB_SOCKET. It implies `interactive`.",
+    )
     array = ArraySerializer(required=False, allow_null=True, help_text="Makes it a sweep.")
     grid = serializers.DictField(
         child=serializers.ListField(child=Scalar(), min_length=1, max_length=100_000),

@@ -9,6 +9,7 @@ from rest_framework.serializers import ValidationError
 
 from gpuyard.units import format_duration
 from portal.accounts.models import Team, User
+from portal.inventory.models import ClusterOptions
 from portal.jobs.models import Job, State
 from scheduler import words
 
@@ -17,6 +18,8 @@ def apply_longest_run(values: dict[str, Any], owner: User, team: Team) -> None:
     """The shortest that applies is also the default."""
     rules = [(settings.MAX_TIME_LIMIT_S, "Jobs here"), (owner.max_time_limit_s, "Your jobs")]
     rules += [(team.max_time_limit_s, f"Jobs of team {team}")]
+    if values.get("interactive"):
+        rules += [(ClusterOptions.current().max_interactive_s, "Interactive jobs")]
     if found := [(limit_s, whose) for limit_s, whose in rules if limit_s]:
         longest, whose = min(found)
         limit = values.setdefault("time_limit_s", longest)

@@ -11,7 +11,7 @@ from rest_framework.serializers import ValidationError
 
 from portal.accounts.models import User
 from portal.audit.services import record
-from portal.jobs import dependencies, limits, submission, sweeps
+from portal.jobs import dependencies, interactive, limits, submission, sweeps
 from portal.jobs.models import Job, JobEvent, State, Sweep
 from portal.jobs.transitions import cancelled, move
 from portal.wakeups import wake_scheduler
@@ -41,6 +41,7 @@ def submit(user: User, data: object, idempotency_key: str = "") -> Job:
     try:
         with transaction.atomic():
             limits.check_queue(job, lock=True)
+            interactive.check_limits(job, lock=True)
             job.save()
             if job.is_sweep:
                 sweeps.create_tasks(job)

@@ -37,11 +37,18 @@ class Resources:
     after_mode: str = "all"
     singleton: bool = False
     begin: str | None = None
+    interactive: bool = False
+    web_tool: str | None = None
     features: list[str] = field(default_factory=list, metadata=_DERIVED)
 
     @property
     def gpu_counts(self) -> tuple[int, ...]:
         return (self.gpus,) if isinstance(self.gpus, int) else tuple(sorted(set(self.gpus)))
+
+    @property
+    def precedence(self) -> int:
+        """Among its owner's jobs. An interactive one is ahead of any priority."""
+        return self.priority + 10_000 * self.interactive
 
     @property
     def is_slurm_script(self) -> bool:

@@ -10,7 +10,7 @@ from rest_framework.serializers import ValidationError
 from agents import protocol
 from portal.accounts.models import Team, User
 from portal.inventory import queries as inventory
-from portal.jobs import dependencies, limits, sweeps
+from portal.jobs import dependencies, interactive, limits, sweeps
 from portal.jobs.fields import SubmissionSerializer
 from portal.jobs.models import Job, Snapshot
 from portal.jobs.spec import Payload, Resources, field_names
@@ -21,7 +21,7 @@ from scheduler import admission, model
 from scheduler.cluster import index
 from scheduler.options import menu
 
-_BLANK_IS_NOT_GIVEN = ("name", "team", "workdir", "snapshot")
+_BLANK_IS_NOT_GIVEN = ("name", "team", "workdir", "snapshot", "web_tool")
 
 
 class ScriptError(ValidationError):
@@ -41,6 +41,7 @@ class Checked:
 def check(user: User, data: object) -> Checked:
     """Raises ValidationError if it is malformed, or could never run."""
     given = {k: v for k, v in _valid(data).items() if v or k not in _BLANK_IS_NOT_GIVEN}
+    interactive.fill_in(given)
     _check_what_to_run(given)
     if given.get("sbatch") is None and not SBATCH.search(given.get("script") or ""):
         if "origin" in given:
@@ -81,6 +82,7 @@ def _checked(user: User, values: dict[str, Any], translation: Translation | None
         values["interruptible"] = True
     features = [protocol.SLURM_SCRIPTS] if translation else []
     features += [protocol.FILES] if values.get("snapshot") or values.get("outputs") else []
+    features += [protocol.STREAMS] if values.get("interactive") else []
     resources = Resources(**_part(values, Resources), features=features)
     payload = Payload(**_part(values, Payload))
     job = Job(
@@ -96,6 +98,7 @@ def _checked(user: User, values: dict[str, Any], translation: Translation | None
     sweeps.attach(job, values.get("array"), values.get("grid"))
     dependencies.check(job)
     limits.check_queue(job)
+    interactive.check_limits(job)
     warnings = [*_admit(job), *_snapshot_warnings(payload, resources)]
     if translation:
         warnings = [*translation.asked.warnings, *warnings]

@@ -34,6 +34,7 @@ SECTIONS = {
     "exclusive sbatch",
     "scheduling": "resumable interruptible priority workload signal signal_lead signal_target",
     "sweep": "grid array max_parallel after begin",
+    "inside": "interactive web_tool",
     "files": "snapshot outputs notify",
 }
 
@@ -161,6 +162,14 @@ class JobForm(forms.Form):
     only_nodes = Parsed(hostlist.expand, "any", label="Only on nodes")
     excluded_nodes = Parsed(hostlist.expand, "none", label="Not on nodes")
     exclusive = forms.BooleanField(required=False, label="No other job shares its nodes")
+    interactive = forms.BooleanField(
+        required=False,
+        label="Interactive: I work inside it",
+        help_text="It goes ahead of your other jobs, has limits of its own, and ends if it idles.",
+    )
+    web_tool = Parsed(
+        str, "none", help_text="Its name, if the command serves HTTP on $GPUYARD_WEB_SOCKET."
+    )
     sbatch = Parsed(
         shlex.split, "--ntasks=4", label="sbatch flags", help_text="They override the script's."
     )

@@ -14,7 +14,7 @@ from portal.inventory.options import OptionsSerializer
 from portal.web.common import SignedIn, admins_only, errors_into, posted, save
 from portal.web.typed import Parsed
 
-DURATIONS = ("idle_after_s", "reclaim_after_s")
+DURATIONS = ("idle_after_s", "reclaim_after_s", "max_interactive_s", "reclaim_interactive_after_s")
 
 
 class OptionsForm(forms.Form):
@@ -39,6 +39,17 @@ class OptionsForm(forms.Form):
         required=False,
         widget=forms.Textarea({"rows": 3}),
         help_text="Separated by spaces or commas.",
+    )
+    max_interactive_jobs = forms.IntegerField(
+        label="Jobs a user", required=False, help_text="Empty for no limit."
+    )
+    max_interactive_gpus = forms.IntegerField(label="GPUs a user", required=False)
+    max_interactive_s = Parsed(units.parse_duration, "no limit", label="Longest run")
+    reclaim_interactive_after_s = Parsed(
+        units.parse_duration,
+        "as other jobs",
+        label="Shut down after",
+        help_text="From the warning that it idles.",
     )
 
     def __init__(self, options: ClusterOptions, data: Any) -> None:

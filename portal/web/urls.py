@@ -14,6 +14,7 @@ from portal.web import (
     scheduler,
     slurm,
     templates,
+    tools,
     usage,
     whatif,
 )
@@ -36,6 +37,8 @@ urlpatterns = [
     path("jobs/<int:pk>/copy/preview/", jobs.preview, name="job-preview"),
     path("jobs/<int:pk>/retry-failed/", jobs.retry_failed, name="job-retry-failed"),
     path("jobs/<int:pk>/save/", templates.create, name="template-create"),
+    path("interactive/", tools.start, name="tools"),
+    path("jobs/<int:pk>/open/", tools.enter, name="job-open"),
     path("jobs/templates/", templates.template_list, name="templates"),
     path("jobs/templates/<int:pk>/", templates.use, name="template"),
     path("jobs/templates/<int:pk>/edit/", templates.edit, name="template-edit"),

@@ -63,7 +63,7 @@ def _record(job: Job, attempts: dict[tuple[int, str], list[float]]) -> Record:
         time_limit_s=asked.time_limit_s,
         resumable=asked.resumable,
         interruptible=asked.interruptible,
-        priority=asked.priority,
+        priority=asked.precedence,
     )
 
 

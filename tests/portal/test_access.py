@@ -55,7 +55,7 @@ ADMIN_PAGES = (
     "people/teams/vision/",
     "people/users/owner/",
 )
-PAGES += ("pulse/", "calendar/", "usage/")
+PAGES += ("interactive/", "pulse/", "calendar/", "usage/")
 READS += ("accounting/", "accounting.csv", "me/quotas/", "options/", "jobs/{job}/efficiency/")
 READS += ("reservations/", "reservations/{reservation}/")
 ADMIN_READS = ("attention/", "options/", "what-if/", "what-if/{replay}/")
@@ -96,6 +96,7 @@ ROUTES = [
     ("POST", "calendar/{reservation}/remove/", {}, ADMIN),
     ("POST", "api/v1/reservations/", {"team": None, **WINDOW}, ADMIN),
     ("DELETE", "api/v1/reservations/{reservation}/", None, ADMIN),
+    ("GET", "jobs/{idle}/open/", None, OWNER),
     ("GET", "healthz", None, EVERYONE),
     ("GET", "sign-in/", None, EVERYONE),
     ("GET", "sign-in/forgot/", None, EVERYONE),

@@ -98,3 +98,10 @@ def test_an_agent_is_told_about_a_bad_message_and_is_cut_off_when_retired(site):
     for path in ("/ws/agent/", "/ws/cluster/"):
         with pytest.raises(InvalidStatus), dial(site, path, **node):
             pass
+
+
+def test_shells_and_ports_are_for_the_owner_alone(site, job):
+    site.rest("PATCH", f"jobs/{job.id}/", "owner", json={"share_with_team": True})
+    for way in ("shell", "port/80"):
+        assert admitted(site, f"/ws/jobs/{job.id}/0/{way}/") == {"owner"}
+    assert admitted(site, f"/ws/agent/streams/{'0' * 32}/") == set()

@@ -9,8 +9,8 @@ from django.utils.html import format_html, format_html_join
 
 from gpuyard.units import format_duration, format_wait
 from portal.control.overview import GpuView
-from portal.jobs import sweeps
-from portal.jobs.models import ENDED
+from portal.jobs import interactive, sweeps
+from portal.jobs.models import ENDED, Job
 from portal.jobs.spec import Resources
 from scheduler import words
 
@@ -176,3 +176,8 @@ def gpu_tile(gpu: GpuView, reader: str) -> str:
         ),
         "" if gpu.state in ("free", "reserved") else "\N{MULTIPLICATION SIGN}",
     )
+
+
+@register.filter
+def tool_title(job: Job) -> str:
+    return interactive.title_of(job.resources.web_tool or "")

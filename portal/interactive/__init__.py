@@ -1,0 +1,1 @@
+"""The ways into a running job: streams through its agent, and web tools over them."""

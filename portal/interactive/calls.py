@@ -1,0 +1,72 @@
+"""Open a stream into a running job. The caller has checked that its owner is asking."""
+
+import asyncio
+import secrets
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from agents import frames, protocol
+from agents.frames import RefusedError
+from portal import bus
+from portal.interactive import pipes
+from portal.inventory.models import NodeState
+from portal.jobs import queries
+from portal.jobs.models import Job, State
+from portal.sockets import in_thread
+
+ANSWER_WITHIN_S = 15.0
+MAX_STREAMS_A_USER = 256  # in each web process
+_open: Counter[int] = Counter()
+
+
+@dataclass(frozen=True)
+class Place:
+    owner_id: int
+    node_id: int
+    worker_key: str
+
+
+def place_of(job: Job, rank: int = 0) -> Place:
+    """Raises RefusedError if there is no way in now."""
+    if job.is_sweep:
+        raise RefusedError(f"Job {job.pk} is a sweep. Name one of its tasks.")
+    if job.state != State.RUNNING:
+        raise RefusedError(f"Job {job.pk} is not running. {job.reason_text}")
+    if (worker := queries.find_worker(job, None, rank)) is None:
+        raise RefusedError(f"Job {job.pk} has no worker {rank}. They count from 0.")
+    if protocol.STREAMS not in worker.node.features:
+        raise RefusedError(f"The agent of {worker.node} is too old for this. An admin upgrades it.")
+    if worker.node.state != NodeState.ONLINE:
+        raise RefusedError(f"The node {worker.node} does not answer.")
+    return Place(job.owner_id, worker.node_id, worker.key)
+
+
+def pipe_name(node_id: int, ticket: str) -> str:
+    """With the node in it, no other can answer."""
+    return f"{node_id}.{ticket}"
+
+
+@asynccontextmanager
+async def call(place: Place, target: protocol.Target, port: int = 0) -> AsyncIterator[pipes.End]:
+    """Raises RefusedError, or ConnectionError if Redis is down."""
+    if _open[place.owner_id] >= MAX_STREAMS_A_USER:
+        raise RefusedError(f"You may have {MAX_STREAMS_A_USER} connections into jobs at once.")
+    ticket = secrets.token_hex(16)
+    message = protocol.Call(ticket=ticket, key=place.worker_key, target=target, port=port)
+    _open[place.owner_id] += 1
+    try:
+        async with pipes.offer(pipe_name(place.node_id, ticket)) as end:
+            await in_thread(
+                bus.publish, {bus.calls_topic(place.node_id): message.model_dump_json()}
+            )
+            try:
+                first = await asyncio.wait_for(end.receive(), ANSWER_WITHIN_S)
+            except TimeoutError:
+                first = b""
+            if first != frames.READY:
+                raise RefusedError(first[1:].decode(errors="replace") or "Its node did not answer.")
+            yield end
+    finally:
+        _open[place.owner_id] -= 1

@@ -1,0 +1,60 @@
+"""What `gpuyard shell` and `gpuyard forward` dial. Only a job's owner gets in, not even admins."""
+
+import asyncio
+
+from agents import frames
+from agents.frames import RefusedError
+from portal.accounts.models import Scope, User
+from portal.interactive import calls
+from portal.interactive.relay import Relay
+from portal.jobs import access, activity
+from portal.jobs.models import Job, JobEvent
+from portal.sockets import in_thread
+from portal.web.sockets import RECHECK_S, MemberSocket
+
+
+class JobStreamSocket(Relay, MemberSocket):
+    """To a port if the route has one, else to a shell."""
+
+    needs = Scope.WRITE
+    _job: Job
+
+    def allows(self, user: User) -> bool:
+        job = Job.objects.filter(pk=self._route["job"]).first()
+        if job is None or not access.owns(user, job):
+            return False
+        self._job = job
+        return True
+
+    @property
+    def _route(self) -> dict[str, int]:
+        return dict(self.scope["url_route"]["kwargs"])
+
+    async def stream(self) -> None:
+        port = self._route.get("port")
+        try:
+            if port is not None and not 0 < port < 2**16:
+                raise RefusedError("A port is from 1 to 65535.")
+            place = await in_thread(calls.place_of, self._job, min(self._route["worker"], 10**6))
+            async with calls.call(place, "port" if port else "shell", port or 0) as end:
+                await self.send(bytes_data=frames.READY)
+                if port is None:
+                    self.keep_running(self._pass_on_notes())
+                await self.relay(end)
+        except RefusedError as error:
+            await self.send(bytes_data=frames.ERROR + str(error).encode())
+        await self.close()
+
+    async def receive(self, text_data: str | None = None, bytes_data: bytes | None = None) -> None:
+        await super().receive(text_data, bytes_data)
+        await activity.note(self._job.pk)
+
+    async def _pass_on_notes(self) -> None:
+        """Such as the warning before an idle shutdown."""
+        notes = JobEvent.objects.filter(job=self._job, state="")
+        last = await in_thread(lambda: notes.values_list("pk", flat=True).last() or 0)
+        while True:
+            await asyncio.sleep(RECHECK_S)
+            for note in await in_thread(lambda since: list(notes.filter(pk__gt=since)), last):
+                last = note.pk
+                await self.send(bytes_data=frames.NOTICE + note.text.encode())
