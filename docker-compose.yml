@@ -7,6 +7,18 @@ x-portal: &portal
     DATABASE_URL: postgresql://gpuyard:${POSTGRES_PASSWORD:?put one in .env}@postgres/gpuyard
     REDIS_URL: redis://redis/0
     GPUYARD_PUBLIC_URL: ${GPUYARD_PUBLIC_URL:-http://127.0.0.1:8000}
+    # Passed on if they are set.
+    FORWARDED_ALLOW_IPS:
+    GPUYARD_EMAIL_FROM:
+    GPUYARD_EMAIL_URL:
+    GPUYARD_WEBHOOK_HOSTS:
+    GPUYARD_OIDC_CLIENT_ID:
+    GPUYARD_OIDC_CLIENT_SECRET:
+    GPUYARD_OIDC_GROUPS_CLAIM:
+    GPUYARD_OIDC_NAME:
+    GPUYARD_OIDC_SCOPES:
+    GPUYARD_OIDC_URL:
+    GPUYARD_OIDC_USERNAME_CLAIM:
   volumes:
     - data:/data
   depends_on:

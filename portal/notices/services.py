@@ -1,6 +1,7 @@
 """A job's event is marked in the transaction that makes it, so no crash loses its notice."""
 
 from collections.abc import Iterable
+from datetime import timedelta
 
 from django.conf import settings
 from django.db import transaction
@@ -98,6 +99,10 @@ def alert_admins(title: str, text: str) -> None:
 
 
 def alert_owner(job: Job, title: str, text: str) -> None:
-    """Also in the job's timeline."""
-    JobEvent.objects.create(job=job, at=timezone.now(), text=text)
+    """Also in the job's timeline. Of a sweep's tasks, one a day is told of for each cause."""
+    now = timezone.now()
+    JobEvent.objects.create(job=job, at=now, text=text)
+    alike = job.owner.notices.filter(title__endswith=title, at__gt=now - timedelta(days=1))
+    if job.parent_id and alike.filter(job__parent=job.parent_id).exists():
+        return
     alert([job.owner], f"Job {job.pk} ({job.name}) {title}", text, job.get_absolute_url(), job)

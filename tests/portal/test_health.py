@@ -192,3 +192,12 @@ def test_a_jobs_efficiency_counts_its_own_gpus_while_it_held_them(lab):
     found = lab.api().get(f"/api/v1/jobs/{job.pk}/efficiency/").json()
     assert found["utilization"] == pytest.approx(40, abs=3)
     assert (found["peak_memory_mib"], found["energy_kwh"]) == (3000, pytest.approx(0.005, rel=0.1))
+
+
+def test_a_sweep_of_idle_tasks_is_told_of_once(lab):
+    options.change(idle_after_s=100)
+    agent = lab.agent(gpus=2)
+    for task in lab.submit(array={"indices": [0, 1]}).tasks.all():
+        agent.start(task)
+    watch(agent, 120, gpu0=IDLE, gpu1=IDLE)
+    assert (kinds(), len(alerts(lab.owner))) == (["idle_job"] * 2, 1)
