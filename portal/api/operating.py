@@ -74,7 +74,7 @@ class ReplayViewSet(viewsets.ReadOnlyModelViewSet[Replay]):
     permission_classes = (AdminsOnly,)
     lookup_value_regex = r"[0-9]{1,18}"
 
-    @extend_schema(request=changes.ChangeSerializer, responses={201: ReplaySerializer})
+    @extend_schema(request=changes.WhatIfSerializer, responses={201: ReplaySerializer})
     def create(self, request: Request) -> Response:
         """Start one. It changes nothing."""
         replay = changes.start(caller(request), request.data)

@@ -47,7 +47,7 @@ class Purchase(StrictSerializer):
     gpu_memory_gib = serializers.IntegerField(min_value=1, max_value=10_000, default=80)
 
 
-class ChangeSerializer(StrictSerializer):
+class WhatIfSerializer(StrictSerializer):
     teams = serializers.DictField(child=TeamChange(), default=dict, help_text="By name.")
     users = serializers.DictField(child=UserChange(), default=dict, help_text="By name.")
     policy = serializers.ChoiceField(list(POLICIES), default=None, allow_null=True)
@@ -68,7 +68,7 @@ class ChangeSerializer(StrictSerializer):
 
 def start(admin: User, data: object) -> Replay:
     """Raises ValidationError."""
-    change = ChangeSerializer(data=data)
+    change = WhatIfSerializer(data=data)
     change.is_valid(raise_exception=True)
     if Replay.objects.filter(state=State.QUEUED).count() >= MAX_WAITING:
         raise ValidationError({"detail": f"{MAX_WAITING} replays are waiting. Cancel one."})

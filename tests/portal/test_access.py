@@ -215,10 +215,13 @@ def ask(lab, who, method, path, data=None):
     return getattr(client, method.lower())(f"/{path}", data, headers={"Accept-Encoding": "gzip"})
 
 
-@pytest.mark.parametrize(
-    ("method", "path", "data", "allowed"), ROUTES, ids=[f"{r[0]} /{r[1]}" for r in ROUTES]
-)
-def test_a_route_lets_in_exactly_who_it_should(lab, names, method, path, data, allowed):
+def test_a_route_lets_in_exactly_who_it_should(lab, names, subtests):
+    for method, path, data, allowed in ROUTES:
+        with subtests.test(f"{method} /{path}"):
+            assert_who_gets_in(lab, names, method, path, data, allowed)
+
+
+def assert_who_gets_in(lab, names, method, path, data, allowed):
     for who in sorted(EVERYONE):
         with transaction.atomic():
             response = ask(lab, who, method, path.format(**names), data)

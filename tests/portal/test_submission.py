@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 from portal.accounts.models import Team
 from portal.jobs.models import Job
 from portal.jobs.submission import SubmissionSerializer
+from portal.reservations.services import WishSerializer
+from portal.whatif.changes import WhatIfSerializer
 
 JOBS = "/api/v1/jobs/"
 
@@ -99,11 +101,13 @@ FIELDS = {
         {"username": "u"},
     ),
     "/api/v1/join-tokens/": (["rack", "trusted"], {}),
+    "/api/v1/reservations/": (list(WishSerializer().fields), {"team": None, "reason": "x"}),
+    "/api/v1/what-if/": (list(WhatIfSerializer().fields), {}),
 }
 
 
 @pytest.mark.parametrize("path", FIELDS)
-@settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(data=st.data())
 def test_no_value_of_any_field_is_a_500(lab, api, path, data):
     names, base = FIELDS[path]

@@ -1,11 +1,15 @@
 """A whole portal as real processes, driven as its users drive it."""
 
+import atexit
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import uuid
 from contextlib import suppress
+from functools import cache
 from itertools import count
 from pathlib import Path
 
@@ -38,7 +42,8 @@ _redis_databases = count(FIRST_REDIS_DATABASE + 1)
 class Site:
     """On SQLite, or on a database of its own where `tests.services` gives PostgreSQL and Redis."""
 
-    def __init__(self, folder, programs=BIN, postgresql=None, redis=None, **env):
+    def __init__(self, folder, programs=BIN, postgresql=None, redis=None, is_new=False, **env):
+        """Unless `is_new`, its empty database is migrated already, which saves seconds."""
         self.folder, self.programs, self.port = Path(folder), programs, free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.processes, self.tokens = {}, {}
@@ -48,12 +53,19 @@ class Site:
         }
         self.env |= {"GPUYARD_DATA_DIR": f"{folder}/data", "GPUYARD_STOP_GRACE_S": "2"}
         self.env |= {"DATABASE_URL": "", "REDIS_URL": "", "XDG_CONFIG_HOME": f"{folder}/config"}
-        self.env |= {"PATH": f"{programs}:{os.environ['PATH']}", "PYTHONWARNINGS": "", **env}
-        if postgresql := postgresql or os.getenv("TEST_DATABASE_URL"):
-            name = f"site_{uuid.uuid4().hex}"
+        self.env |= {"PATH": f"{programs}:{os.environ['PATH']}", "PYTHONWARNINGS": ""}
+        self.env |= {"PYTHONDONTWRITEBYTECODE": "", **env}  # compiling is half of each start
+        postgresql = postgresql or os.getenv("TEST_DATABASE_URL")
+        ready = None if is_new or programs != BIN else _migrated(postgresql)
+        if postgresql:
+            self.database = f"site_{uuid.uuid4().hex}"
+            template = ready.database if ready else "DEFAULT"
             with psycopg.connect(postgresql, autocommit=True) as connection:
-                connection.execute(f"CREATE DATABASE {name}")
-            self.env["DATABASE_URL"] = f"{postgresql.rpartition('/')[0]}/{name}"
+                connection.execute(f"CREATE DATABASE {self.database} TEMPLATE {template}")
+            self.env["DATABASE_URL"] = f"{postgresql.rpartition('/')[0]}/{self.database}"
+        elif ready:
+            (self.folder / "data").mkdir(mode=0o700)
+            shutil.copy(ready.folder / "data/gpuyard.sqlite3", self.folder / "data")
         if redis := redis or os.getenv("TEST_REDIS_URL"):
             self.env["REDIS_URL"] = f"{redis.rpartition('/')[0]}/{next(_redis_databases)}"
 
@@ -176,6 +188,15 @@ class Site:
         command = (*([] if as_root else NOT_ROOT), "gpuyard-agent", *(words or ["run"]))
         self.spawn(name, *command, "--state-dir", self.folder / name, HOME=str(self.folder), **env)
         wait_for(lambda: self.rest("GET", f"nodes/{name}/").json().get("state") == "online")
+
+
+@cache
+def _migrated(postgresql):
+    folder = tempfile.mkdtemp(prefix="gpuyard-migrated-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    site = Site(folder, postgresql=postgresql, is_new=True)
+    site.manage("migrate")
+    return site
 
 
 def text(job, **which):

@@ -18,7 +18,7 @@ def test_a_released_database_is_migrated_and_its_queued_job_runs(dump, tmp_path,
     (tmp_path / "data").mkdir()
     with closing(sqlite3.connect(tmp_path / "data/gpuyard.sqlite3")) as database:
         database.executescript(dump.read_text())
-    with Site(tmp_path) as site:
+    with Site(tmp_path, is_new=True) as site:
         site.up()
         site.tokens["user"] = site.manage("token", "user")
         good, bad, waiting = (site.client().job(number) for number in (1, 2, 3))
