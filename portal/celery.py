@@ -21,7 +21,9 @@ QUEUES = ("scheduler", "telemetry", "forecast")
 
 app = Celery(
     "gpuyard",
-    include=[f"portal.{name}.tasks" for name in ("control", "forecast", "notices", "whatif")],
+    include=[
+        f"portal.{name}.tasks" for name in ("control", "forecast", "notices", "plans", "whatif")
+    ],
 )
 app.conf.update(
     broker_url=settings.REDIS_URL or "memory://localhost/",

@@ -51,6 +51,7 @@ INSTALLED_APPS = [
     "portal.server",
     "portal.web",
     "portal.whatif",
+    "portal.plans",
     "portal.forecast",
     "portal.control",
     "portal.health",

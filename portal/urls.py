@@ -12,6 +12,7 @@ urlpatterns = [
     path("api/v1/", include("portal.api.urls")),
     path("metrics", MetricsView.as_view()),
     path("django-admin/", back_door.site.urls),
+    path("plans/", include("portal.web.plans.urls")),
     path("", include("portal.web.urls")),
 ]
 

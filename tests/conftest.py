@@ -28,6 +28,7 @@ NEEDS = {
     "registry": (lambda: True, "a package index"),
     "root": (lambda: os.geteuid() == 0 and Path("/sys/fs/cgroup").is_dir(), "root, and cgroups"),
     "services": (lambda: shutil.which("redis-server"), "PostgreSQL and Redis"),
+    "transformers": (lambda: find_spec("transformers"), "Hugging Face's transformers"),
     "torch": (lambda: find_spec("torch"), "PyTorch (.venv/bin/pip install torch)"),
 }
 

@@ -15,6 +15,7 @@ from gpuyard import config, display, units
 from gpuyard.client import Client
 from gpuyard.errors import ApiError, GpuyardError, UnreachableError
 from gpuyard.job import ENDED, Job
+from gpuyard.planner.cli import COMMANDS as PLANNER_COMMANDS
 from gpuyard.slurm import slurm
 from gpuyard.submit_options import submission, submission_options
 
@@ -250,6 +251,10 @@ def usage(as_json: bool, **period: str | None) -> None:
     totals = display.usage_totals(Client().usage(**period))
     rows = [(row["team"], row["owner"], row["jobs"], f"{row['gpu_hours']:,.2f}") for row in totals]
     _show(as_json, totals, lambda: display.table(("TEAM", "USER", "JOBS", "GPU-HOURS"), rows))
+
+
+for command in PLANNER_COMMANDS:
+    main.add_command(command)
 
 
 def _show(as_json: bool, data: object, for_people: Callable[[], None]) -> None:

@@ -12,6 +12,7 @@ from portal.api import (
     notices,
     operating,
     people_urls,
+    plans,
     reservations,
     scheduler,
     slurm,
@@ -32,6 +33,7 @@ app_name = "api"
 urlpatterns = [
     *router.urls,
     *people_urls.urlpatterns,
+    *plans.urlpatterns,
     path("me/notifications/", notices.PreferencesView.as_view()),
     path(
         "jobs/<int:pk>/outputs/<path:path>",

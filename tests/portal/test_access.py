@@ -20,6 +20,7 @@ from portal.slurm.models import SlurmName
 from portal.telemetry.logs import outputs_of
 from portal.whatif import changes
 from tests.agents.test_archives import archive
+from tests.portal import test_plans_access
 from tests.portal.conftest import body
 
 SECRET = "s3cr3t"
@@ -246,7 +247,7 @@ def test_the_table_above_has_every_route():
             )
 
     fill = defaultdict(lambda: 1, plotly=reverse("plotly")[1:])
-    listed = [*(path for _, path, _, _ in ROUTES), *TESTED_APART]
+    listed = [*(path for _, path, _, _ in ROUTES), *TESTED_APART, *test_plans_access.PATHS]
     paths = [f"/{path.format_map(fill).removeprefix('/').partition('?')[0]}" for path in listed]
     assert set(views(get_resolver().url_patterns)) == {resolve(path).func for path in paths}
 
