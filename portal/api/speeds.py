@@ -12,7 +12,7 @@ class FigureSerializer(serializers.Serializer[Figure]):
     steps_per_s = serializers.FloatField(allow_null=True)
     run_time_s = serializers.FloatField(allow_null=True)
     basis = serializers.CharField(
-        help_text="Measured: report, output or run_time. Guessed: scaled or prior."
+        help_text="Measured: report, output or run_time. Guessed: scaled, plan or prior."
     )
 
 

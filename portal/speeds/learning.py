@@ -7,6 +7,7 @@ from functools import lru_cache
 from statistics import median, median_high
 from typing import NamedTuple
 
+from portal.speeds.predicted import Predicted
 from scheduler import words
 from scheduler.speeds import UNMEASURED, Measurement, Speeds, Tier
 
@@ -65,16 +66,22 @@ class ServerSpeed:
         return f"{self.factor:.0%} of the speed of its twins, judged by {rests_on}"
 
 
-def workload(runs: Sequence[Run], servers: Mapping[str, ServerSpeed]) -> Workload:
-    """From one workload's runs, the newest first."""
+def workload(
+    runs: Sequence[Run],
+    servers: Mapping[str, ServerSpeed],
+    predictions: tuple[Measurement, ...] = (),
+) -> Workload:
+    """From one workload's runs, the newest first, and what its plan predicts."""
     source, rated = _rated(runs)
     if not rated:
+        guessed = _speeds((), frozenset(), predictions) if predictions else UNMEASURED
         lengths = [
-            run.whole_run_s * UNMEASURED.rate(run.gpu_type, run.gpus, Tier(run.tier))
+            run.whole_run_s * guessed.rate(run.gpu_type, run.gpus, Tier(run.tier))
             for run in runs
             if run.whole_run_s
         ]
-        return Workload(total=median(lengths) if lengths else None)
+        unit = "report" if predictions else ""  # a planned job reports its steps
+        return Workload(unit, guessed, median(lengths) if lengths else None)
     rates = defaultdict(list)
     for run, rate in rated:
         rates[run.gpu_type, run.gpus, Tier(run.tier), run.node or ""].append(rate)
@@ -83,7 +90,7 @@ def workload(runs: Sequence[Run], servers: Mapping[str, ServerSpeed]) -> Workloa
         Measurement(kind, gpus, float(f"{median(found):.3g}"), tier, node, factor(servers, node))
         for (kind, gpus, tier, node), found in sorted(rates.items())
     )
-    speeds = _speeds(measurements, frozenset(run.gpu_type for run in runs))
+    speeds = _speeds(measurements, frozenset(run.gpu_type for run in runs), predictions)
     totals = [
         total for run, rate in rated if (total := run.whole_run_s and run.whole_run_s * rate)
     ] or [run.total for run, _ in rated if run.total]
@@ -95,7 +102,13 @@ def factor(servers: Mapping[str, ServerSpeed], node: str) -> float:
 
 
 @lru_cache(maxsize=20_000)
-def _speeds(measurements: tuple[Measurement, ...], tried: frozenset[str]) -> Speeds:
+def _speeds(
+    measurements: tuple[Measurement, ...],
+    tried: frozenset[str],
+    predictions: tuple[Measurement, ...],
+) -> Speeds:
+    if predictions:
+        return Predicted(predictions, measurements, tried)
     return Speeds(measurements, tried)
 
 

@@ -26,3 +26,20 @@ class Pace(models.Model):
 
     class Meta:
         indexes: ClassVar = [models.Index(fields=["workload", "attempt"])]
+
+
+class Prediction(models.Model):
+    """What the planner expects of a workload. It stands in for the priors by GPU type."""
+
+    workload = models.CharField(max_length=64)
+    gpu_type = models.CharField(max_length=128, blank=True)  # blank for several
+    gpus = models.PositiveIntegerField()
+    tier = models.PositiveSmallIntegerField()
+    steps_per_s = models.FloatField()  # 0 where it does not fit
+
+    class Meta:
+        constraints: ClassVar = [
+            models.UniqueConstraint(
+                fields=["workload", "gpu_type", "gpus", "tier"], name="one_prediction_a_place"
+            )
+        ]

@@ -12,8 +12,8 @@ from django.db.models import QuerySet
 from portal.jobs.models import Attempt, Job
 from portal.speeds import learning
 from portal.speeds.learning import ServerSpeed, Workload
-from portal.speeds.models import Pace
-from scheduler.speeds import Profile, Tier
+from portal.speeds.models import Pace, Prediction
+from scheduler.speeds import Measurement, Profile, Tier
 
 RUNS_COMPARED = 5000  # the latest, for the servers' speeds
 REST_FACTOR = 100  # they are worked out anew after this many times what that took
@@ -40,7 +40,13 @@ def workloads(keys: QuerySet[Job, str] | list[str]) -> dict[str, Workload]:
     for run in _runs(Pace.objects.filter(workload__in=keys)):
         runs[run.workload].append(run)
     servers = server_speeds() if runs else {}
-    return {key: learning.workload(found, servers) for key, found in runs.items()}
+    predicted: dict[str, tuple[Measurement, ...]] = defaultdict(tuple)
+    for row in Prediction.objects.filter(workload__in=keys).order_by("pk"):
+        place = Measurement(row.gpu_type, row.gpus, row.steps_per_s, Tier(row.tier))
+        predicted[row.workload] += (place,)
+    return {
+        key: learning.workload(runs[key], servers, predicted[key]) for key in {*runs, *predicted}
+    }
 
 
 @dataclass

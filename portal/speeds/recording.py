@@ -1,5 +1,6 @@
 """Note where each attempt runs and how fast it goes."""
 
+from collections.abc import Iterable
 from datetime import datetime
 
 from django.db.models import Q
@@ -7,11 +8,23 @@ from django.db.models import Q
 from agents.protocol import Progress
 from portal.inventory.models import Node
 from portal.jobs.models import Attempt, Outcome
-from portal.speeds.models import Pace
+from portal.speeds.models import Pace, Prediction
 from scheduler.cluster import Cluster
 from scheduler.model import Slots
+from scheduler.speeds import Measurement
 
 RUNS_KEPT = 40  # of one workload, so that its figures follow changes to its code
+
+
+def predicted(workload: str, predictions: Iterable[Measurement]) -> None:
+    """In steps a second. A plan never changes, so a repeat adds nothing."""
+    rows = (
+        Prediction(
+            workload=workload, gpu_type=p.gpu_type, gpus=p.gpus, tier=p.tier, steps_per_s=p.rate
+        )
+        for p in predictions
+    )
+    Prediction.objects.bulk_create(rows, ignore_conflicts=True)
 
 
 def placed(

@@ -9,6 +9,7 @@ from portal.jobs.models import Job, State
 from portal.speeds import queries
 from portal.speeds.learning import Workload
 from portal.speeds.models import Pace
+from portal.speeds.predicted import Predicted
 from scheduler.speeds import Tier
 
 SERVERS_LISTED = 12
@@ -21,7 +22,7 @@ class Figure:
     relative: float  # to its fastest type
     steps_per_s: float | None
     run_time_s: float | None
-    basis: str  # "report", "output" or "run_time" if measured; else "scaled" or "prior"
+    basis: str  # "report", "output" or "run_time" if measured; else "scaled", "plan" or "prior"
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,9 @@ def _figures(job: Job, workload: Workload, pace: Pace, total: float | None) -> t
     best = max(rates.values(), default=0) or 1
 
     def figure(kind: str, node: str | None, rate: float) -> Figure:
-        basis = speeds.source(kind, gpus, tier, node or "")
+        basis: str = speeds.source(kind, gpus, tier, node or "")
+        if basis == "prior" and isinstance(speeds, Predicted):
+            basis = "plan"
         return Figure(
             gpu_type=kind,
             node=node,

@@ -1,0 +1,84 @@
+"""A plan in the terminal."""
+
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import click
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+from gpuyard.display import table
+from gpuyard.planner.hardware import size
+from gpuyard.planner.plan import RIVALS, TIMES, counted, shape_of, time_text
+
+QUIET_S = 5.0  # between lines of progress, where stderr is no terminal
+
+
+def plan(found: dict[str, Any]) -> None:
+    what = "a step" if found["objective"] == "step-time" else "on the busiest GPU"
+    click.echo(f"{found['name']}: {shape_of(found)}, on {found['hardware']}")
+    click.echo(
+        f"Predicted by {found['engine']}: {time_text(found['predicted_ms'])} {what}, "
+        f"with a batch of {found['batch_size']:,}.\n"
+    )
+    rows = [_stage(number, stage) for number, stage in enumerate(found["stages"], 1)]
+    table(("STAGE", "NODES", "FROM", "TO", "GPUS", "MICROBATCH", "MEMORY"), rows)
+    click.echo()
+    rows = [
+        (RIVALS[r["name"]], r["gpus"], _time(r["predicted_ms"]), size(r["memory_bytes"]))
+        for r in found["comparison"]
+    ]
+    table(("", "GPUS", "PREDICTED", "MEMORY"), rows)
+    click.echo(f"\n{found['verdict']}")
+    if found["scaling"]:
+        click.echo()
+        rows = [
+            (f"{p['gpus']} {TIMES} {p['gpu_type']}", _time(p["predicted_ms"]), p["shape"] or "")
+            for p in found["scaling"]
+        ]
+        table(("ON", "PREDICTED", "AS"), rows)
+    for note in found["notes"]:
+        click.echo(f"Note: {note}")
+
+
+def _time(ms: float | None) -> str:
+    return "does not fit" if ms is None else time_text(ms)
+
+
+def _stage(number: int, stage: dict[str, Any]) -> tuple[object, ...]:
+    places = Counter((gpu["type"], gpu["node"]) for gpu in stage["gpus"])
+    gpus = ", ".join(f"{n} {TIMES} {kind} ({node})" for (kind, node), n in places.items())
+    memory = f"{size(stage['memory_bytes']['total'])} of {size(stage['usable_bytes'])}"
+    nodes, ms = stage["nodes"], stage["forward_ms"] + stage["backward_ms"]
+    return number, len(nodes), nodes[0], nodes[-1], gpus, time_text(ms), memory
+
+
+def graph(found: dict[str, Any]) -> str:
+    weights = sum(weight.get("bytes", 0) for weight in found["weights"].values())
+    times = f"measured on {found['measured_on']}" if found["measured_on"] else "not measured"
+    nodes = counted(len(found["nodes"]), "node")
+    head = f"{found['name']}: {nodes} ({found['origin']}, {times}), {size(weights)} of weights."
+    return "\n".join([head, *(f"Note: {note}" for note in found["notes"])])
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[float, float | None], None]]:
+    """On stderr: a bar in a terminal, else a line now and then."""
+    columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
+    live, told_at = sys.stderr.isatty(), time.monotonic()
+    with Progress(*columns, console=Console(stderr=True), transient=True, disable=not live) as bar:
+        task = bar.add_task("Searching", total=1)
+
+        def tell(done: float, best_ms: float | None) -> None:
+            nonlocal told_at
+            text = f"Searching, {done:.0%}" + (f": best {time_text(best_ms)}" if best_ms else "")
+            bar.update(task, completed=done, description=text)
+            if not live and time.monotonic() - told_at >= QUIET_S:
+                told_at = time.monotonic()
+                click.echo(text, err=True)
+
+        yield tell

@@ -1,0 +1,17 @@
+"""Three searches of one cost model."""
+
+from gpuyard.planner.cost import StepTime
+from gpuyard.planner.engines import dp, gabra
+from gpuyard.planner.engines.search import Search
+from gpuyard.planner.errors import require
+
+
+def run(engine: str, cost: StepTime, search: Search) -> None:
+    """What it finds is left in `search`."""
+    if engine == "mars":
+        require("torch", "The engine mars")
+        from gpuyard.planner.engines import mars
+
+        mars.run(cost, search)
+    else:
+        {"dp": dp.run, "gabra": gabra.run}[engine](cost, search)

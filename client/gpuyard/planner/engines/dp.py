@@ -1,0 +1,181 @@
+"""Dynamic programming over a topological order, with the GPUs in the order given."""
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from gpuyard.planner.chain import Chain
+from gpuyard.planner.cost import Lane, MaxLoad, Split, StepTime
+from gpuyard.planner.engines.search import Found, Search
+from gpuyard.planner.orders import Blocks, Order
+from gpuyard.planner.timing import Floats
+
+DEPTHS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 20, 24, 32, 40, 48)
+SLACKS = (1.0, 1.05, 1.25, np.inf)  # how far the slowest stage may be over its least
+CLOSE = 1.002  # a layout that cannot beat the best by more is not worked out
+REORDERINGS = 150
+REORDERING_WORK = 1e8  # table cells in all, so that large graphs get fewer
+
+Lanes = tuple[Lane, ...]
+
+
+def run(cost: StepTime, search: Search) -> None:
+    over_layouts(cost, search)
+    if cost.chain.graph.is_imported:  # a traced model runs in the order of its code
+        reorder(cost.chain, search, lambda chain: _again(cost.on(chain), search))
+
+
+def _again(cost: StepTime, search: Search) -> None:
+    best = search.best
+    if best is None or not best.fits:
+        over_layouts(cost, search)
+    elif len(best.split.lanes) <= cost.chain.size:
+        widest = list(layouts(cost))[-1:] if isinstance(cost, MaxLoad) else []
+        for lanes in dict.fromkeys([best.split.lanes, *widest]):
+            for split in cut(cost, lanes, best.score.microbatches):
+                search.weigh(cost, split)
+
+
+def reorder(first: Chain, search: Search, solve: Callable[[Chain], None]) -> None:
+    def stages() -> list[int] | None:
+        best = search.best
+        return best and best.cost.chain.stages_of_blocks(best.split.cuts)
+
+    depth = len(search.best.split.lanes) if search.best else 1
+    work = first.size**2 * (depth + 4) + 300 * len(first.graph.nodes)
+    rounds = min(REORDERINGS, int(REORDERING_WORK / work))
+    for number, order in enumerate(orders(first.blocks, stages, rounds, search.seed)):
+        if not search.goes_on(number / (rounds + 5) / 10):
+            break
+        solve(Chain(first.graph, first.blocks, order, first.size))
+
+
+def orders(
+    blocks: Blocks, best_stages: Callable[[], list[int] | None], rounds: int, seed: int
+) -> Iterator[Order]:
+    """The usual ones, then random ones. Most keep the best split whole, so it can only gain."""
+    if blocks.has_one_order:
+        return
+    yield from blocks.usual()
+    chance = random.Random(seed)
+    for number in range(rounds):
+        kept = best_stages() if number % 4 else None
+        yield blocks.shuffled(kept or [0] * blocks.count, chance)
+
+
+def over_layouts(cost: StepTime, search: Search) -> list[Found]:
+    """Work out the layouts, the most hopeful first, until the rest cannot win."""
+    hopes = sorted(
+        (cost.least_ms(lanes, microbatches), len(lanes), lanes, microbatches)
+        for lanes in layouts(cost)
+        for microbatches in cost.microbatch_counts(len(lanes[0]))
+    )
+    close, found = 1.0 if isinstance(cost, MaxLoad) else CLOSE, []
+    for least_ms, _, lanes, microbatches in hopes:
+        if least_ms * close >= search.best_ms or not search.goes_on():
+            break
+        found += [search.weigh(cost, split) for split in cut(cost, lanes, microbatches)]
+    return found
+
+
+def layouts(cost: StepTime) -> Iterator[Lanes]:
+    """Replicas side by side, and where links differ, also whole pipelines side by side."""
+    uniform = len(set(cost.gpus)) == 1
+    for replicas in cost.replica_counts():
+        counts = cost.stage_counts(replicas)
+        for stages in counts:
+            if stages in DEPTHS or stages == counts[-1] or isinstance(cost, MaxLoad):
+                used = range(stages * replicas)
+                yield in_lanes(used, replicas)
+                if not uniform and stages > 1 and replicas > 1:
+                    yield tuple(tuple(used[stage::stages]) for stage in range(stages))
+
+
+def in_lanes(gpus: Sequence[int], replicas: int) -> Lanes:
+    return tuple(tuple(gpus[at : at + replicas]) for at in range(0, len(gpus), replicas))
+
+
+def cut(cost: StepTime, lanes: Lanes, microbatches: int) -> list[Split]:
+    """The cuts with the fastest slowest stage, and those with the least sum near to that."""
+    times, paces = _tables(cost, lanes, microbatches)
+    least, path = min_max(len(lanes), lambda before, _: paces[before], [1])
+    if path is None:
+        return []
+    found = [(0, *(stop for stop, _ in path))]
+    for slack in SLACKS if len(lanes) > 1 and not isinstance(cost, MaxLoad) else ():
+        allowed = zip(times, paces, strict=True)
+        limit = min(least * slack, np.finfo(float).max)
+        found.append(_min_sum([np.where(pace <= limit, ms, np.inf) for ms, pace in allowed]))
+    return [Split(cuts, lanes) for cuts in dict.fromkeys(found)]
+
+
+def _tables(cost: StepTime, lanes: Lanes, microbatches: int) -> tuple[list[Floats], list[Floats]]:
+    """For each stage, its time, and its share of the step if it is the slowest (or infinity)."""
+    places = np.arange(cost.chain.size + 1)
+    i, j = places[:, None], places[None, :]
+    samples = cost.batch // (len(lanes[0]) * microbatches)
+    alone = sum(cost.memory(i, j, samples, microbatches, 1))
+    each_more = sum(cost.memory(i, j, samples, microbatches, 2)) - alone  # in flight
+    times, paces, known = [], [], {}
+    for number, site in enumerate(cost.sites(lanes)):
+        if site not in known:
+            ms = pace = np.where(i < j, cost.stage_ms(i, j, site, samples), np.inf)
+            if not isinstance(cost, MaxLoad):
+                waits = 0 if cost.options.staleness else cost.sync_ms(i, j, site)
+                pace = ms + (waits + cost.update_ms(i, j, site)) / max(microbatches - 1, 1)
+            known[site] = ms, pace
+        ms, pace = known[site]
+        times.append(ms)
+        held = alone + (min(microbatches, len(lanes) - number) - 1) * each_more
+        paces.append(np.where(held <= site.capacity, pace, np.inf))
+    return times, paces
+
+
+def min_max(
+    gpus: int, table: Callable[[int, int], Floats], replica_counts: Sequence[int]
+) -> tuple[float, list[tuple[int, int]] | None]:
+    """The least largest stage time that uses all the GPUs, and each stage's end and replicas.
+
+    `table(before, replicas)[i, j]` is the time of the stage from i to j after `before` GPUs.
+    """
+    size = len(table(0, replica_counts[0]))
+    best = np.full((gpus + 1, size), np.inf)
+    best[0, 0] = 0
+    came_by = np.zeros((gpus + 1, size), int)
+    for used in range(1, gpus + 1):
+        for replicas in (count for count in replica_counts if count <= used):
+            before = used - replicas
+            worst = np.maximum(best[before][:, None], table(before, replicas)).min(0)
+            came_by[used, worst < best[used]] = replicas
+            best[used] = np.minimum(best[used], worst)
+    if best[gpus, -1] == np.inf:
+        return np.inf, None
+    path, used, stop = [], gpus, size - 1
+    while used:
+        replicas = int(came_by[used, stop])
+        path.append((stop, replicas))
+        used -= replicas
+        stop = int(np.maximum(best[used], table(used, replicas)[:, stop]).argmin())
+    return float(best[gpus, -1]), path[::-1]
+
+
+def _min_sum(tables: list[Floats]) -> tuple[int, ...]:
+    best = [np.where(np.arange(len(tables[0])) == 0, 0.0, np.inf)]
+    for table in tables[:-1]:
+        best.append((best[-1][:, None] + table).min(0))
+    cuts = [len(tables[0]) - 1]
+    for before, table in zip(best[::-1], tables[::-1], strict=True):
+        cuts.append(int((before + table[:, cuts[-1]]).argmin()))
+    return tuple(cuts[::-1])
+
+
+def shared_out(along: Floats, shares: Sequence[float]) -> tuple[int, ...]:
+    """Cuts that give each stage about its share of a running sum, and at least one piece."""
+    size = len(along) - 1
+    goals = np.cumsum(shares)[:-1] / sum(shares) * along[-1]
+    cuts = [0, *np.searchsorted((along[:-1] + along[1:]) / 2, goals).tolist(), size]
+    for before, at in pairwise(range(len(shares))):
+        cuts[at] = min(max(cuts[at], cuts[before] + 1), size - (len(shares) - at))
+    return tuple(cuts)

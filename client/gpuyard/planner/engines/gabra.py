@@ -1,0 +1,143 @@
+"""A genetic algorithm after GABRA: which GPU takes which stage, and where the cuts then fall.
+
+Roulette selection, midpoint crossover and inversion; a child replaces the worst. The fitness is
+the predicted time. It starts from dp's plans, and lets dp recut a few of the children.
+"""
+
+import random
+from dataclasses import dataclass, replace
+
+from gpuyard.planner.cost import Split, StepTime
+from gpuyard.planner.engines import dp
+from gpuyard.planner.engines.search import Found, Search
+
+POPULATION = 40
+ISLANDS = 4  # populations in turn, since one soon settles on one number of stages
+CHILDREN = 2500  # of each
+CROSSOVER = 0.8
+RECUT_EVERY = 50
+
+
+@dataclass(frozen=True)
+class Genome:
+    order: tuple[int, ...]  # every GPU; stage s takes the s-th run of `replicas`, the rest idle
+    replicas: int
+    cuts: tuple[int, ...]
+
+    @property
+    def stages(self) -> int:
+        return len(self.cuts) - 1
+
+    @property
+    def split(self) -> Split:
+        return Split(
+            self.cuts, dp.in_lanes(self.order[: self.stages * self.replicas], self.replicas)
+        )
+
+    @staticmethod
+    def of(found: Found) -> "Genome":
+        used = [gpu for lane in found.split.lanes for gpu in lane]
+        idle = sorted(set(range(len(found.cost.gpus))) - set(used))
+        return Genome((*used, *idle), len(found.split.lanes[0]), found.split.cuts)
+
+
+def run(cost: StepTime, search: Search) -> None:
+    dp.run(cost, search)
+    if len(cost.gpus) == 1 or not any(map(cost.stage_counts, cost.replica_counts())):
+        return
+    chance = random.Random(search.seed)
+    for number in range(ISLANDS):
+        island = _Island(search.best.cost if search.best else cost, search, chance)
+        if search.best and number in (0, ISLANDS - 1):
+            island.admit(Genome.of(search.best))
+        for child in range(CHILDREN):
+            if not search.goes_on((number * CHILDREN + child) / (ISLANDS * CHILDREN)):
+                return
+            genome = island.stranger() if child < 3 * POPULATION else island.breed()
+            island.admit(genome, recut=child % RECUT_EVERY == RECUT_EVERY - 1)
+
+
+class _Island:
+    def __init__(self, cost: StepTime, search: Search, chance: random.Random) -> None:
+        self._cost, self._search, self._chance = cost, search, chance
+        self._members: list[tuple[Found, Genome]] = []  # the fittest first
+        self._seen: dict[Split, Found] = {}
+        self._replica_counts = [r for r in cost.replica_counts() if cost.stage_counts(r)]
+
+    def admit(self, genome: Genome, recut: bool = False) -> None:
+        cost, split = self._cost, genome.split
+        found = self._seen.get(split) or self._search.weigh(cost, split)
+        self._seen[split] = found
+        for better in dp.cut(cost, split.lanes, found.score.microbatches) if recut else ():
+            self.admit(replace(genome, cuts=better.cuts))
+        if all(found.score != other.score for other, _ in self._members):  # twins crowd out change
+            self._members.append((found, genome))
+            self._members.sort(key=lambda member: member[0].score)
+            del self._members[POPULATION:]
+
+    def stranger(self) -> Genome:
+        """Half of them keep alike GPUs together, as good plans mostly do."""
+        gpus, chance = self._cost.gpus, self._chance
+        order = chance.sample(range(len(gpus)), len(gpus))
+        if chance.random() < 0.5:
+            rank = {gpu: chance.random() for gpu in gpus}
+            order.sort(key=lambda number: rank[gpus[number]])
+        return self._reshaped(tuple(order))
+
+    def breed(self) -> Genome:
+        wheel = range(len(self._members), 0, -1)  # by rank, since times differ by only percents
+        (_, child), (_, other) = self._chance.choices(self._members, wheel, k=2)
+        if self._chance.random() < CROSSOVER:
+            child = self._crossed(child, other)
+        mutations = (self._inverted, self._swapped, self._moved_cut, self._moved_cut, self._resized)
+        child = self._chance.choice(mutations)(child)
+        return self._moved_cut(child) if self._chance.random() < 0.3 else child
+
+    def _crossed(self, first: Genome, second: Genome) -> Genome:
+        """The first half of one, and the rest as the other has it."""
+        if (first.stages, first.replicas) != (second.stages, second.replicas):
+            return first
+        middle = (first.stages + 1) // 2
+        head = first.order[: middle * first.replicas]
+        tail = second.order[len(head) :] + second.order[: len(head)]
+        order = head + tuple(gpu for gpu in tail if gpu not in head)
+        cuts = tuple(sorted({*first.cuts[: middle + 1], *second.cuts[middle + 1 :]}))
+        return Genome(order, first.replicas, cuts if len(cuts) == len(first.cuts) else first.cuts)
+
+    def _inverted(self, genome: Genome) -> Genome:
+        a, b = sorted(self._chance.sample(range(len(genome.order) + 1), 2))
+        order = genome.order[:a] + genome.order[a:b][::-1] + genome.order[b:]
+        return self._balanced(replace(genome, order=order))
+
+    def _swapped(self, genome: Genome) -> Genome:
+        """Two GPUs, or two whole stages' worth, and mostly with the cuts moved to suit."""
+        width = self._chance.choice((1, genome.replicas))
+        runs = list(dp.in_lanes(genome.order, width))
+        a, b = (self._chance.randrange(len(runs)) for _ in range(2))
+        runs[a], runs[b] = runs[b], runs[a]
+        child = replace(genome, order=tuple(gpu for run in runs for gpu in run))
+        return self._balanced(child) if self._chance.random() < 0.6 else child
+
+    def _moved_cut(self, genome: Genome) -> Genome:
+        if genome.stages == 1:
+            return self._resized(genome)
+        cuts, at = list(genome.cuts), self._chance.randrange(1, genome.stages)
+        reach = self._chance.choice((1, 3, self._cost.chain.size))
+        low, high = max(cuts[at - 1] + 1, cuts[at] - reach), min(cuts[at + 1] - 1, cuts[at] + reach)
+        cuts[at] = self._chance.randint(low, high)
+        return replace(genome, cuts=tuple(cuts))
+
+    def _resized(self, genome: Genome) -> Genome:
+        return self._reshaped(genome.order)
+
+    def _reshaped(self, order: tuple[int, ...]) -> Genome:
+        replicas = self._chance.choice(self._replica_counts)
+        counts = self._cost.stage_counts(replicas)
+        stages = self._chance.choice((counts[-1], self._chance.choice(counts)))
+        return self._balanced(Genome(order, replicas, tuple(range(stages + 1))))
+
+    def _balanced(self, genome: Genome) -> Genome:
+        """Each stage gets work in proportion to its GPUs' speed."""
+        work = self._cost.work_ms
+        speeds = [1 / (work[self._cost.kind_of(lane), -1] or 1) for lane in genome.split.lanes]
+        return replace(genome, cuts=dp.shared_out(work[0], speeds))

@@ -1,0 +1,66 @@
+"""What the engines share: the best split so far, the seed, the time box and the progress."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gpuyard.planner.cost import Score, Split, StepTime
+
+Progress = Callable[[float, float | None], None]  # the share done, and the best time so far
+TELL_EVERY_S = 0.25
+
+
+class Found(NamedTuple):
+    cost: StepTime
+    split: Split
+    score: Score
+
+    @property
+    def fits(self) -> bool:
+        return self.score.excess == 0
+
+    @property
+    def gpus(self) -> int:
+        return sum(map(len, self.split.lanes))
+
+    @property
+    def rank(self) -> tuple[float, float, int]:
+        """Of two that are as fast, the one with fewer GPUs."""
+        return self.score.excess, float(f"{self.score.ms:.9g}"), self.gpus
+
+
+class Search:
+    """Engines stop after a fixed amount of work, so a seed repeats. The clock is a backstop."""
+
+    def __init__(
+        self, seed: int = 0, time_limit_s: float = math.inf, progress: Progress | None = None
+    ) -> None:
+        self.seed, self.samples, self.timed_out = seed, 0, False
+        self.best: Found | None = None
+        self._limit_s, self._progress = time_limit_s, progress
+        self._began = self._told_at = time.monotonic()
+        self._done = 0.0
+
+    @property
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self._began
+
+    @property
+    def best_ms(self) -> float:
+        return self.best.score.ms if self.best and self.best.fits else math.inf
+
+    def weigh(self, cost: StepTime, split: Split) -> Found:
+        found = Found(cost, split, cost.score(split))
+        self.samples += 1
+        if self.best is None or found.rank < self.best.rank:
+            self.best = found
+        return found
+
+    def goes_on(self, done: float = 0.0) -> bool:
+        self._done = min(max(self._done, done, self.elapsed_s / self._limit_s), 1.0)
+        if self._progress and time.monotonic() - self._told_at >= TELL_EVERY_S:
+            self._told_at = time.monotonic()
+            self._progress(self._done, self.best_ms if self.best_ms < math.inf else None)
+        self.timed_out = self.best is not None and self.elapsed_s >= self._limit_s
+        return not self.timed_out

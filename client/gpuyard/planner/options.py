@@ -1,0 +1,89 @@
+"""What a user asks of the planner, checked in one place."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from gpuyard.planner.errors import PlanError
+from gpuyard.planner.hardware import MAX_GPUS, Gpu
+
+ENGINES = ("dp", "gabra", "mars")
+OBJECTIVES = ("step-time", "max-load")
+TIME_LIMITS_S = {"dp": 30.0, "gabra": 30.0, "mars": 120.0}
+MAX_MICROBATCHES = 4096
+RANGES: dict[str, tuple[float, float]] = {
+    "gpus": (1, MAX_GPUS),
+    "batch_size": (1, 1 << 20),
+    "stages": (1, MAX_GPUS),
+    "replicas": (1, MAX_GPUS),
+    "microbatches": (1, MAX_MICROBATCHES),
+    "staleness": (0, 8),
+    "seed": (0, 2**31 - 1),
+    "network_gbit_s": (0.1, 10_000),
+    "time_limit_s": (1, 600),
+}
+
+
+class OptionError(PlanError):
+    def __init__(self, name: str, text: str) -> None:
+        super().__init__(text)
+        self.name = name
+
+
+@dataclass(frozen=True)
+class Options:
+    gpus: int
+    engine: str | None = None  # None: dp, or gabra where the GPUs are unlike
+    objective: str = "step-time"
+    gpu_types: tuple[str, ...] = ()
+    batch_size: int | None = None
+    stages: int | None = None
+    replicas: int | None = None
+    microbatches: int | None = None
+    staleness: int = 0
+    network_gbit_s: float = 25.0
+    seed: int = 0
+    time_limit_s: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in RANGES.items():
+            value = getattr(self, name)
+            if value is not None and not low <= value <= high:
+                raise OptionError(name, f"{name} must be from {low:,} to {high:,}, not {value:,}.")
+        for name, allowed in (("engine", (None, *ENGINES)), ("objective", OBJECTIVES)):
+            if getattr(self, name) not in allowed:
+                raise OptionError(name, f"Choose one of {', '.join(filter(None, allowed))}.")
+        if (needed := (self.stages or 1) * (self.replicas or 1)) > self.gpus:
+            text = f"These stages and replicas need {needed} GPUs, not {self.gpus}."
+            raise OptionError("stages" if self.stages else "replicas", text)
+        for name in ("replicas", "microbatches") if self.objective == "max-load" else ():
+            if (getattr(self, name) or 1) > 1:
+                raise OptionError(name, f"The objective max-load has no {name}.")
+
+    def batch_for(self, usual: int) -> int:
+        batch, parts = self.batch_size or usual, (self.replicas or 1) * (self.microbatches or 1)
+        if batch % parts:
+            text = (
+                f"A batch of {batch:,} does not divide by {parts:,} (replicas times microbatches)."
+            )
+            raise OptionError("batch_size", text)
+        return batch
+
+    def permitted(self, cluster: Sequence[Gpu]) -> list[Gpu]:
+        present = sorted({gpu.type for gpu in cluster})
+        for name in (name for name in self.gpu_types if name not in present):
+            text = f"There is no {name[:60]} GPU. There are: {', '.join(present)}."
+            raise OptionError("gpu_types", text)
+        return [gpu for gpu in cluster if gpu.type in (self.gpu_types or present)]
+
+    def to_json(self) -> dict[str, Any]:
+        return {**vars(self), "gpu_types": list(self.gpu_types)}
+
+    @classmethod
+    def of(cls, values: dict[str, Any]) -> Options:
+        """From the values that are options and are set."""
+        given = {f.name: values[f.name] for f in fields(cls) if values.get(f.name) is not None}
+        types = dict.fromkeys(name.strip().lower() for name in given.pop("gpu_types", ()))
+        return cls(**given, gpu_types=tuple(types))

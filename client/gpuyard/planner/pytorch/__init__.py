@@ -1,0 +1,1 @@
+"""All that needs PyTorch. Nothing imports this until a model is profiled or trained."""

@@ -1,0 +1,147 @@
+"""The training loop of one rank."""
+
+import itertools
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import distributed as dist
+
+from gpuyard import report
+from gpuyard.planner.errors import PlanError
+from gpuyard.planner.fitting import Layout
+from gpuyard.planner.plan import time_text
+from gpuyard.planner.pytorch import batches, checkpoints, factory
+from gpuyard.planner.pytorch.share import Share
+from gpuyard.planner.pytorch.world import World
+from gpuyard.planner.training import Training
+
+TELL_EVERY_S = 5.0
+
+
+@dataclass(frozen=True)
+class Run:
+    steps: int
+    folder: Path
+    checkpoint_every_s: float
+    data_workers: int
+    seed: int
+    staleness: int
+    is_told_to_stop: Callable[[], bool]
+
+
+class _Sent(NamedTuple):
+    """A step whose gradients are on their way."""
+
+    step: int
+    works: list[Any]
+    votes: Any  # summed over all ranks: the loss, to stop, to save
+
+
+class Loop:
+    """A step's gradients are applied `staleness` steps later, and travel in the meantime."""
+
+    def __init__(self, world: World, training: Training, layout: Layout, run: Run) -> None:
+        self._world, self._training, self._layout, self._run = world, training, layout, run
+        self._share = Share(world, training, layout)
+        self._done = self._resume()
+        self._runner, self._gradients = self._share.connect(run.staleness)
+        self._sent: deque[_Sent] = deque()
+        self._saved_at = time.monotonic()
+        self._told = self._done, self._saved_at
+        self._losses: list[float] = []
+        self._stops = self._saves = False
+
+    def _resume(self) -> int:
+        found = self._world.from_first(lambda: checkpoints.complete(self._run.folder))
+        if not found:
+            return 0
+        index = self._share.load(found[-1])
+        self._world.say(f"Resumed at step {index['step']:,} from {found[-1]}.")
+        if index["batch_size"] != self._layout.batch_size:
+            self._world.say(f"The batch was {index['batch_size']:,}, so the data's order changes.")
+        return int(index["step"])
+
+    def train(self) -> bool:
+        """Whether it got to the end."""
+        steps = range(self._done, self._run.steps)
+        for step, batch in zip(steps, self._batches(steps), strict=False):
+            self._send(step, batch)
+            if len(self._sent) > self._run.staleness:
+                self._apply()
+            if self._stops or self._saves or step == steps[-1]:
+                self._save()
+            if self._stops:
+                break
+        return self._done >= self._run.steps
+
+    def _batches(self, steps: range) -> Iterator[Any]:
+        share, layout, first = self._share, self._layout, None
+        if share.replica is None or not (share.part and share.part.reads_batch):
+            yield from itertools.repeat(None)
+            return
+        own = batches.Batches(
+            self._training.data,
+            layout.batch_size,
+            self._run.seed,
+            share.replica,
+            len(layout.lanes[0]),
+        )
+        for batch in own.stream(steps, self._run.data_workers):
+            shapes = [tuple(tensor.shape[1:]) for tensor in factory.tensors(batch)]
+            if shapes != (first := first or shapes) and len(layout.lanes) > 1:
+                raise PlanError(f"A pipeline needs samples of one shape, not {first} and {shapes}.")
+            yield batch
+
+    def _send(self, step: int, batch: Any) -> None:
+        run, replicas = self._run, len(self._layout.lanes[0])
+        torch.manual_seed(batches.mixed(run.seed, step, self._world.rank, 1))
+        self._gradients.begin(step)
+        loss = self._runner.step(batch) if self._runner else 0.0
+        works = self._gradients.send(step, replicas * self._layout.microbatches)
+        is_due = time.monotonic() - self._saved_at >= run.checkpoint_every_s
+        votes = torch.tensor([loss / replicas, run.is_told_to_stop(), is_due], dtype=torch.float64)
+        works.append(dist.all_reduce(votes, group=self._world.everyone, async_op=True))
+        self._sent.append(_Sent(step, works, votes))
+
+    def _apply(self) -> None:
+        step, works, votes = self._sent.popleft()
+        for work in works:
+            work.wait()
+        loss, stops, saves = votes.tolist()
+        if not math.isfinite(loss):
+            raise PlanError(f"The loss is {loss} at step {step + 1:,}.")
+        self._gradients.take(step, self._training.max_grad_norm, self._world.everyone)
+        self._share.update(step)
+        self._done = step + 1
+        self._stops, self._saves = self._stops or bool(stops), self._saves or bool(saves)
+        self._losses.append(loss)
+        if self._world.rank == 0:
+            report(self._done, self._run.steps)
+        if step == 0 or time.monotonic() - self._told[1] >= TELL_EVERY_S:
+            self._tell()
+
+    def _tell(self) -> None:
+        (since, then), now = self._told, time.monotonic()
+        if self._losses:
+            loss, ms = (
+                sum(self._losses) / len(self._losses),
+                1000 * (now - then) / (self._done - since),
+            )
+            self._world.say(
+                f"Step {self._done:,} of {self._run.steps:,}: loss {loss:.5g}, {time_text(ms)} a step"
+            )
+        self._told, self._losses = (self._done, now), []
+
+    def _save(self) -> None:
+        while self._sent:
+            self._apply()
+        self._tell()
+        self._world.say(f"Saved {self._share.save(self._run.folder, self._done)}.")
+        self._saves, self._saved_at = False, time.monotonic()
+        self._told = self._done, self._saved_at

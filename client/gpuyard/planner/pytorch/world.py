@@ -1,0 +1,65 @@
+"""This process among the job's others: its device, its GPU, and how they talk."""
+
+import os
+import socket
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed as dist
+
+from gpuyard.planner import handover, hardware
+from gpuyard.planner.errors import PlanError
+from gpuyard.planner.hardware import Gpu
+
+T = TypeVar("T")
+
+
+class World:
+    def __init__(self, catalog: handover.Catalog) -> None:
+        if "RANK" not in os.environ:
+            raise PlanError("Start this with torchrun: torchrun -m gpuyard.planner.train ...")
+        self.local_rank = int(os.environ["LOCAL_RANK"])
+        local_size = int(os.environ["LOCAL_WORLD_SIZE"])
+        uuids = os.getenv("GPUYARD_GPU_UUIDS", "").split(",") + [""] * local_size
+        self._node = os.getenv("GPUYARD_NODE") or socket.gethostname()
+        self._listed, is_real = handover.look_up(catalog, self._node, uuids[self.local_rank])
+        self.device = torch.device("cpu")
+        if torch.cuda.device_count() >= local_size:
+            self.device = torch.device("cuda", self.local_rank)
+            torch.cuda.set_device(self.device)
+        elif is_real:
+            raise PlanError(
+                f"The job has {local_size} GPUs on {self._node}, but PyTorch {torch.__version__} "
+                f"sees {torch.cuda.device_count()}. Is it built for CUDA?"
+            )
+        dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo")
+        self.everyone = dist.new_group(backend="gloo")  # for small values on the host
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+
+    def gpus(self) -> list[Gpu | None]:
+        """By rank. None where it is a CPU that stands for no GPU in particular."""
+        own = self._listed
+        if own is None and self.device.type == "cuda":
+            card = torch.cuda.get_device_properties(self.device)
+            own = Gpu(hardware.card_name(card.name) or card.name, card.total_memory, self._node)
+        return self.gather(own)
+
+    def gather(self, value: T) -> list[T]:
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, self.everyone)
+        return values
+
+    def from_first(self, work: Callable[[], T]) -> T:
+        """Rank 0 works it out, so that all have the same."""
+        box: list[Any] = [work() if self.rank == 0 else None]
+        dist.broadcast_object_list(box, 0, self.everyone)
+        result: T = box[0]
+        return result
+
+    def wait(self) -> None:
+        dist.barrier(self.everyone)
+
+    def say(self, text: str) -> None:
+        if self.rank == 0:
+            print(text, flush=True)

@@ -1,0 +1,103 @@
+from typing import Any
+
+from django.db.models import QuerySet
+from django.shortcuts import get_object_or_404
+from drf_spectacular.types import OpenApiTypes
+from drf_spectacular.utils import extend_schema
+from rest_framework import mixins, serializers, viewsets
+from rest_framework.decorators import action
+from rest_framework.exceptions import NotFound, PermissionDenied
+from rest_framework.request import Request
+from rest_framework.response import Response
+from rest_framework.routers import SimpleRouter
+
+from portal.api.conventions import caller
+from portal.api.jobs import IDEMPOTENCY_KEY, JobSerializer
+from portal.plans import requests, runs, services
+from portal.plans.models import Plan
+
+
+class PlanLineSerializer(serializers.ModelSerializer[Plan]):
+    owner = serializers.CharField(source="owner.username")
+    state = serializers.CharField(help_text="profiling, queued, searching, ready or failed.")
+
+    class Meta:
+        model = Plan
+        fields: tuple[str, ...] = (
+            *("id", "name", "owner", "created_at", "options", "profile_job"),
+            *("state", "progress", "best_ms", "summary", "error"),
+        )
+
+
+class PlanSerializer(PlanLineSerializer):
+    jobs = serializers.SerializerMethodField(help_text="Those that train it, the newest first.")
+
+    class Meta(PlanLineSerializer.Meta):
+        fields = (*PlanLineSerializer.Meta.fields, "jobs", "result")
+
+    def get_jobs(self, plan: Plan) -> list[int]:
+        return list(plan.jobs.values_list("pk", flat=True))
+
+
+class PlanViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, viewsets.GenericViewSet[Plan]):
+    """The list holds your own plans. An admin may open and delete anyone's."""
+
+    queryset = Plan.objects.none()
+    lookup_value_regex = r"[0-9]{1,18}"
+
+    def get_queryset(self) -> QuerySet[Plan]:
+        return caller(self.request).plans.defer("graph", "result")
+
+    def get_serializer_class(self) -> type[PlanLineSerializer]:
+        return PlanLineSerializer if self.action == "list" else PlanSerializer
+
+    def get_object(self) -> Plan:
+        plan = get_object_or_404(Plan.objects.defer("graph"), pk=self.kwargs["pk"])
+        if not plan.is_open_to(caller(self.request)):
+            raise PermissionDenied(services.PRIVATE)
+        return plan
+
+    @extend_schema(
+        request=requests.PlanRequest, parameters=[IDEMPOTENCY_KEY], responses={201: PlanSerializer}
+    )
+    def create(self, request: Request) -> Response:
+        """Ask for a plan. Poll it until its state is ready or failed."""
+        plan = services.create(caller(request), request.data, _key(request))
+        return Response(PlanSerializer(plan).data, status=201)
+
+    def destroy(self, request: Request, pk: str) -> Response:
+        """Its search stops. Jobs that train it go on."""
+        services.delete(self.get_object(), by=caller(request))
+        return Response(status=204)
+
+    @extend_schema(responses=OpenApiTypes.OBJECT)
+    @action(detail=True)
+    def file(self, request: Request, pk: str) -> Response:
+        """The plan with its graph, as `gpuyard plan --output` saves it."""
+        plan = self.get_object()
+        if not plan.result:
+            raise NotFound(f"The plan is {plan.state}, not ready.")
+        document: dict[str, Any] = {**plan.result, "graph": plan.graph}
+        name = f'attachment; filename="plan-{plan.pk}.json"'
+        return Response(document, headers={"Content-Disposition": name})
+
+    @extend_schema(
+        request=requests.RunRequest, parameters=[IDEMPOTENCY_KEY], responses={201: JobSerializer}
+    )
+    @action(detail=True, methods=["post"])
+    def run(self, request: Request, pk: str) -> Response:
+        """Submit the job that trains it."""
+        plan = self.get_object()
+        if plan.owner_id != caller(request).pk:
+            raise PermissionDenied(services.OWNER_ONLY)
+        job = runs.submit(plan, request.data, _key(request))
+        return Response(JobSerializer(job, context={"request": request}).data, status=201)
+
+
+def _key(request: Request) -> str:
+    return request.headers.get("Idempotency-Key", "")
+
+
+router = SimpleRouter()
+router.register("plans", PlanViewSet, basename="plan")
+urlpatterns = router.urls

@@ -1,0 +1,1 @@
+"""Plans: users' models, the searches for their splits, and the jobs that train them."""

@@ -1,0 +1,24 @@
+"""The cluster's GPUs, as the planner takes them."""
+
+from collections.abc import Iterator
+
+from gpuyard.planner import handover, hardware
+from gpuyard.planner.hardware import Gpu
+from portal.inventory import queries as inventory
+
+
+def _listed(in_service: bool) -> Iterator[tuple[str, Gpu, bool]]:
+    for node in inventory.current_nodes():
+        for gpu in node.gpus.all():
+            if gpu.in_service or not in_service:
+                facts = gpu.type, gpu.memory_mib, node.name, node.rack, gpu.link_group
+                yield gpu.uuid, hardware.in_cluster(*facts), not node.simulated
+
+
+def gpus() -> list[Gpu]:
+    """Busy or not."""
+    return [gpu for _, gpu, _ in _listed(in_service=True)]
+
+
+def catalog() -> handover.Catalog:
+    return handover.catalog(_listed(in_service=False))
