@@ -51,7 +51,7 @@ function draw(section, scaling) {
   for (const plot of section.querySelectorAll("[data-plot]")) {
     const figure = plot.dataset.plot;
     const layout = {
-      margin: { l: 44, r: 8, t: 8, b: 40, pad: 4 },
+      margin: { l: 44, r: 8, t: 8, b: 52, pad: 4 },
       paper_bgcolor: "transparent",
       plot_bgcolor: "transparent",
       font: { color: ink, size: 11, family: style.fontFamily },

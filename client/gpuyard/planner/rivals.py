@@ -59,7 +59,9 @@ def judge(comparison: Sequence[Rival], stages: int) -> tuple[str, str]:
         for rival in rivals
         if rival.predicted_ms and rival.predicted_ms > times[winner] * TIE
     ]
-    verdict = f"The winner is {titles[winner]}" + (f": {', and '.join(beaten)}." if beaten else ".")
+    verdict = f"The predicted winner is {titles[winner]}" + (
+        f": {', and '.join(beaten)}." if beaten else "."
+    )
     if single.predicted_ms is None:
         verdict += " The model does not fit on one GPU, so data parallelism cannot run it."
     return winner, verdict

@@ -1,5 +1,7 @@
 """Set a rank up: build the model, fit the plan to the GPUs that are there, and train."""
 
+import os
+from functools import cache
 from typing import Any
 
 import torch
@@ -8,39 +10,75 @@ from torch import distributed as dist
 from gpuyard.planner import fitting, graph
 from gpuyard.planner.errors import PlanError
 from gpuyard.planner.graph import Graph
+from gpuyard.planner.hardware import Gpu, size
 from gpuyard.planner.pytorch import batches, factory, module_list, profile
 from gpuyard.planner.pytorch.loop import Loop, Run
 from gpuyard.planner.pytorch.meter import size_of
+from gpuyard.planner.pytorch.share import Share
 from gpuyard.planner.pytorch.world import World
 from gpuyard.planner.training import Training
+
+BUILT_AT_ONCE_BYTES = 16 << 30  # on one node
 
 
 def train(document: dict[str, Any], run: Run) -> bool:
     """Whether it got to the end."""
     world = World(document.get("catalog", {}))
-    gpus = world.gpus()
+    world.from_first(lambda: _check_room(document, world))
     world.from_first(lambda: _check_folder(run))
-    batches.seed_host(run.seed)
-    training = factory.build(factory.find(document["model"]), "cpu")
-    if training.data is None:
-        raise PlanError("To be trained, the factory must return a Training with `data`.")
-
-    def fit() -> fitting.Layout:
-        found, is_fresh = _graph(document, training, world)
-        splits = found.origin != "module-list" or (
-            module_list.is_sequence(training.model) and training.loss is not None
-        )
-        return fitting.fit(document, found, gpus, splits, may_reuse=not is_fresh)
-
-    layout = world.from_first(fit)
-    world.say("\n".join(layout.lines))
-    if world.device.type == "cpu":
-        world.say("It runs on CPUs, so the prediction does not apply.")
-    finished = Loop(world, training, layout, run).train()
+    finished = Loop(world, _set_up(document, world, run.seed), run).train()
     world.say("Finished." if finished else "Stopped early. The same command resumes from here.")
     world.wait()
     dist.destroy_process_group()
     return finished
+
+
+def _set_up(document: dict[str, Any], world: World, seed: int) -> Share:
+    """Each rank builds the whole model in RAM and keeps its stage. Large ones take turns."""
+    weights = sum(stage["memory_bytes"]["weights"] for stage in document.get("stages", ()))
+    turn = world.local_rank // max(BUILT_AT_ONCE_BYTES // max(weights, 1), 1)
+    gpus, turns = world.gpus(), max(world.gather(turn)) + 1
+    build = cache(lambda: _build(document["model"], seed))
+    if turn == 0:
+        build()
+    layout = world.from_first(lambda: _fit(document, build(), gpus, world))
+    world.say("\n".join(layout.lines))
+    if world.device.type == "cpu":
+        world.say("It runs on CPUs, so the prediction does not apply.")
+    for now in range(turns):
+        if now == turn:
+            share = Share(world, build(), layout)
+        world.wait()
+    return share
+
+
+def _build(model: str, seed: int) -> Training:
+    make = factory.find(model)
+    batches.seed_host(seed)
+    training = factory.build(make, "cpu")
+    if training.data is None:
+        raise PlanError("To be trained, the factory must return a Training with `data`.")
+    return training
+
+
+def _fit(
+    document: dict[str, Any], training: Training, gpus: list[Gpu | None], world: World
+) -> fitting.Layout:
+    found, is_fresh = _graph(document, training, world)
+    is_sequence = module_list.is_sequence(training.model) and training.loss is not None
+    splits = is_sequence or found.origin != "module-list"
+    return fitting.fit(document, found, gpus, splits, may_reuse=not is_fresh)
+
+
+def _check_room(document: dict[str, Any], world: World) -> None:
+    """A plan for simulated GPUs may ask far more of their one host than it has."""
+    needed = sum(s["memory_bytes"]["total"] * s["replicas"] for s in document.get("stages", ()))
+    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if world.device.type == "cpu" and needed > present:
+        raise PlanError(
+            f"There is no real GPU here. On CPUs this plan needs {size(needed)} of RAM, and the "
+            f"machine has {size(present)}. Try a small model, such as vit-micro."
+        )
 
 
 def _check_folder(run: Run) -> None:

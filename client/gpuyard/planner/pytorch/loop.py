@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
@@ -14,12 +15,10 @@ from torch import distributed as dist
 
 from gpuyard import report
 from gpuyard.planner.errors import PlanError
-from gpuyard.planner.fitting import Layout
 from gpuyard.planner.plan import time_text
 from gpuyard.planner.pytorch import batches, checkpoints, factory
 from gpuyard.planner.pytorch.share import Share
 from gpuyard.planner.pytorch.world import World
-from gpuyard.planner.training import Training
 
 TELL_EVERY_S = 5.0
 
@@ -46,9 +45,9 @@ class _Sent(NamedTuple):
 class Loop:
     """A step's gradients are applied `staleness` steps later, and travel in the meantime."""
 
-    def __init__(self, world: World, training: Training, layout: Layout, run: Run) -> None:
-        self._world, self._training, self._layout, self._run = world, training, layout, run
-        self._share = Share(world, training, layout)
+    def __init__(self, world: World, share: Share, run: Run) -> None:
+        self._world, self._share, self._run = world, share, run
+        self._training, self._layout = share.training, share.layout
         self._done = self._resume()
         self._runner, self._gradients = self._share.connect(run.staleness)
         self._sent: deque[_Sent] = deque()
@@ -129,13 +128,9 @@ class Loop:
     def _tell(self) -> None:
         (since, then), now = self._told, time.monotonic()
         if self._losses:
-            loss, ms = (
-                sum(self._losses) / len(self._losses),
-                1000 * (now - then) / (self._done - since),
-            )
-            self._world.say(
-                f"Step {self._done:,} of {self._run.steps:,}: loss {loss:.5g}, {time_text(ms)} a step"
-            )
+            pace = time_text(1000 * (now - then) / (self._done - since))
+            where = f"Step {self._done:,} of {self._run.steps:,}"
+            self._world.say(f"{where}: loss {fmean(self._losses):.5g}, {pace} a step")
         self._told, self._losses = (self._done, now), []
 
     def _save(self) -> None:

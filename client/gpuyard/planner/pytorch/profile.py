@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch.utils import _pytree as pytree
 
 from gpuyard.planner import graph, hardware
 from gpuyard.planner.errors import PlanError
@@ -53,6 +52,9 @@ def of_training(training: Training, spec: str, measure: bool = False) -> Graph:
     notes = list(found.notes)
     if any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules()):
         notes.append(BATCH_NORM)
+    if training.data is None and batch is not None:
+        shapes = " and ".join(str(list(tensor.shape)) for tensor in tensors(batch)[:4])
+        notes.append(f"The figures hold for samples like those of its example: {shapes}.")
     if lacks:
         wanted = " and ".join(f"`{name}`" for name in sorted(lacks))
         notes.append(f"To be trained, the factory must return a Training with {wanted}.")
@@ -105,7 +107,7 @@ class _MetaRun(fx.Interpreter):  # type: ignore[misc]
         self._unit_of = {node: unit.id for unit in trace.units for node in unit.operations}
         given = {node: on_meta(tensor) for node, (_, tensor) in trace.state.items()}
         self._meter = Meter(given.values())
-        given |= zip(trace.inputs, pytree.tree_leaves(each(on_meta, batch)), strict=True)
+        given |= zip(trace.inputs, map(on_meta, tensors(batch)), strict=True)
         with self._meter.running():
             self.run(initial_env=given, enable_io_processing=False)
 

@@ -19,7 +19,7 @@ class Share:
     """`stage` and `replica` are None on a rank that the plan leaves idle."""
 
     def __init__(self, world: World, training: Training, layout: Layout) -> None:
-        self._world, self._layout, self._training = world, layout, training
+        self._world, self.layout, self.training = world, layout, training
         self.stage, self.replica = layout.place_of(world.rank)
         self._parts = _split(training, layout, world.device)
         self.part = None if self.stage is None else self._parts[self.stage]
@@ -37,7 +37,7 @@ class Share:
 
     def _keep_own(self) -> None:
         """The first stage also saves what no stage uses. Other stages' weights are let go."""
-        model = self._training.model
+        model = self.training.model
         names, saved = factory.first_names(model), model.state_dict(keep_vars=True)
         state = {name: t for name, t in factory.state_of(model).items() if name in saved}
         used = {name: t for part in self._parts for name, t in part.state.items()}
@@ -53,7 +53,7 @@ class Share:
             tensor.data = tensor.data.to(self._world.device) if is_own else tensor.data.new_empty(0)
 
     def connect(self, staleness: int) -> tuple[stages.Runner | None, Gradients]:
-        layout, runner = self._layout, None
+        layout, runner = self.layout, None
         if self.part:
             runner = stages.Runner(self.part, layout.microbatches, self._world.device)
         for ranks in zip(*layout.lanes, strict=True) if len(layout.lanes) > 1 else ():
@@ -63,7 +63,7 @@ class Share:
         return runner, Gradients(self._parts, layout.lanes, staleness)
 
     def update(self, step: int) -> None:
-        if factor := self._training.lr_factor:
+        if factor := self.training.lr_factor:
             for group, rate in zip(self._groups, self._rates, strict=True):
                 group["lr"] = rate * factor(step)
         if self._optimizer:
@@ -76,7 +76,7 @@ class Share:
             model = {name: tensor.detach() for name, tensor in self._saved.items()}
             checkpoints.write_stage(folder, step, self.stage, model, state)
         self._world.wait()
-        count, size = len(self._parts), self._layout.batch_size
+        count, size = len(self._parts), self.layout.batch_size
         return self._world.from_first(
             lambda: checkpoints.finish(folder, step, count, batch_size=size)
         )

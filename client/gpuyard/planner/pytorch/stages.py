@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed import pipelining
-from torch.utils import _pytree as pytree
 
 from gpuyard.planner.errors import PlanError
 from gpuyard.planner.graph import Id
@@ -46,7 +45,7 @@ def _traced_part(trace: Trace, start: int, stop: int) -> Part:
     count = len(trace.crossing(start))
 
     def run(received: Sequence[Any], batch: Any) -> Any:
-        leaves = pytree.tree_leaves(batch)
+        leaves = factory.tensors(batch)
         return module(*received[:count], *(t for _, t in state), *(leaves[at] for at in places))
 
     return Part(run, dict(state), bool(places))

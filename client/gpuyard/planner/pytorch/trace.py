@@ -38,7 +38,7 @@ class Trace:
             if node.target is aten._assert_tensor_metadata.default:
                 graph.erase_node(node)
         self.state: dict[Any, tuple[str, Any]] = {}  # placeholders, with their names and tensors
-        self.inputs: list[Any] = []  # the placeholders of the batch's leaves
+        self.inputs: list[Any] = []  # the placeholders of the batch's tensors
         self._sort_placeholders(objective, program)
         self.result = graph.output_node().args[0][-1]
         self.operations = [n for n in graph.nodes if n.op not in ("placeholder", "output")]
@@ -54,11 +54,13 @@ class Trace:
         known |= program.constants | dict(objective.named_buffers(remove_duplicate=False))
         placeholders = program.graph.find_nodes(op="placeholder")
         for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
-            if spec.kind == InputKind.USER_INPUT:
-                self.inputs.append(node)
-            else:
+            if spec.kind != InputKind.USER_INPUT:
                 tensor = known[spec.target]
                 self.state[node] = names.setdefault(id(tensor), f"({spec.target})"), tensor
+            elif isinstance(node.meta.get("val"), torch.Tensor):
+                self.inputs.append(node)
+            else:  # export has written its value into the operations
+                program.graph.erase_node(node)
 
     def _changed_in_place(self) -> list[list[Any]]:
         """Each family of operations whose results share memory that one of them writes to."""

@@ -1,0 +1,1 @@
+"""The planner against exact solvers, brute force and random search."""

@@ -1,0 +1,157 @@
+"""python -m benchmarks.planner FOLDER [PART]...: prints the tables of docs/planner.md."""
+
+import argparse
+import json
+import math
+import random
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from statistics import median
+
+from benchmarks.planner import baselines, cases, pipedream, references
+from gpuyard.planner import engines, hardware, shapes, sources
+from gpuyard.planner.cost import StepTime
+from gpuyard.planner.engines.search import Search
+from gpuyard.planner.options import TIME_LIMITS_S, Options
+from gpuyard.planner.problem import Problem
+
+Rows = Iterator[tuple[object, ...]]
+SEEDS = (0, 1, 2)
+SMALL_CASES = 100
+MIXES = {
+    "A": ("v100:2:16", "a100:2:40"),
+    "B": ("k80:2", "v100:2:16", "p100:2", "a100:2:40"),
+    "C": ("t4:4", "a100:4:80", "v100:4:32"),
+}
+MIXED_MODELS = ("vit-large", "gpt-1.5b", "vgg16", "resnet50")
+
+
+def _search(engine: str, cost: StepTime) -> Search:
+    search = Search(0, TIME_LIMITS_S[engine])
+    engines.run(engine, cost, search)
+    return search
+
+
+def _over(ms: float, reference: float) -> str:
+    return f"{ms / reference - 1:+.2%}" if ms < math.inf else "no fit"
+
+
+def optimum(data: Path) -> Rows:
+    """Through the command, so the seconds include its start."""
+    yield "Graph", "Optimum", "dp", "Over", "Seconds"
+    for name, path in references.partitioning_files(data).items():
+        words = ["plan", str(path), "--gpus", str(references.accelerators(path)), "--json"]
+        command = [sys.executable, "-m", "gpuyard.planner", *words, "--objective", "max-load"]
+        began = time.monotonic()
+        plan = json.loads(subprocess.check_output(command))
+        seconds, best = time.monotonic() - began, references.OPTIMA.get(name)
+        stages = [stage["nodes"] for stage in plan["stages"]]
+        ms = references.max_load(json.loads(path.read_bytes()), stages)
+        over = _over(round(ms, 4), best) if best else ""
+        yield name, best or "unknown", f"{ms:.4f}", over, f"{seconds:.1f}"
+
+
+def against_pipedream(data: Path) -> Rows:
+    yield "Model", "4 GPUs: PipeDream", "dp", "Over", "8 GPUs: PipeDream", "dp", "Over"
+    for name, theirs in references.PIPEDREAM_MS.items():
+        graph, cells = (
+            sources.graph_of(str(data / "pipedream" / name / "graph.txt")),
+            list[object](),
+        )
+        for setting, reference in zip(references.PIPEDREAM_SETTINGS, theirs, strict=True):
+            ms = round(pipedream.best_ms(graph, *setting), 3)
+            cells += [reference, ms, _over(ms, reference)]
+        yield name, *cells
+
+
+def _mixed_costs(data: Path) -> Iterator[tuple[str, str, StepTime]]:
+    for name in MIXED_MODELS:
+        source = name if name in shapes.SHAPES else str(data / "pipedream" / name / "graph.txt")
+        for mix, nodes in MIXES.items():
+            gpus = hardware.from_specs(nodes)
+            yield name, mix, Problem(sources.graph_of(source), Options(len(gpus))).cost(gpus)
+
+
+def mixed(data: Path) -> Rows:
+    yield "Model", "Mix", "gabra, ms", "Seconds", "dp in device order", "Equal split"
+    for name, mix, cost in _mixed_costs(data):
+        search = _search("gabra", cost)
+        ms, seconds = search.best_ms, search.elapsed_s
+        rivals = _search("dp", cost).best_ms, baselines.equal_split(cost)
+        yield name, mix, f"{ms:,.1f}", f"{seconds:.1f}", *(_over(other, ms) for other in rivals)
+
+
+def small(_: Path) -> Rows:
+    yield "Engine", "Matches brute force", "Worst"
+    costs = [cases.small(random.Random(seed)) for seed in range(SMALL_CASES)]
+    solved = [(cost, best) for cost in costs if (best := baselines.brute_force(cost)) < math.inf]
+    for engine in ("gabra", "dp"):
+        ratios = [_search(engine, cost).best_ms / best for cost, best in solved]
+        yield engine, f"{sum(r < 1 + 1e-9 for r in ratios)} of {len(ratios)}", _over(max(ratios), 1)
+
+
+def _mars_row(cost: StepTime, seeds: tuple[int, ...]) -> tuple[object, ...]:
+    """The median of the seeds, over dp. Random search has the same groups, and as many samples."""
+    from gpuyard.planner.engines import mars
+    from gpuyard.planner.engines.mars.task import Task
+
+    best, cells, slowest_s = _search("dp", cost).best_ms, [], 0.0
+    for pretrain in (True, False):
+        found = []
+        for seed in seeds:
+            search = Search(seed, TIME_LIMITS_S["mars"])
+            mars.run(cost, search, pretrain)
+            found.append(search.best_ms)
+            slowest_s = max(slowest_s, search.elapsed_s)
+        cells.append(_over(median(found), best))
+    blind = median(baselines.random_search(Task(cost).cost, search.samples, s) for s in seeds)
+    return f"{best:,.2f}", *cells, _over(blind, best), search.samples, f"{slowest_s:.0f}"
+
+
+_MARS = ("dp", "mars", "Not pre-trained", "Random", "Samples", "Seconds")
+
+
+def mars_on_layers(data: Path) -> Rows:
+    yield "Graph", *_MARS
+    for name, path in references.partitioning_files(data, "LayerGraphs/*").items():
+        yield name, *_mars_row(references.max_load_cost(path), SEEDS)
+
+
+def mars_elsewhere(data: Path) -> Rows:
+    yield "Case", *_MARS
+    for name, path in references.partitioning_files(data, "OperatorGraphs/*training").items():
+        yield name, *_mars_row(references.max_load_cost(path), SEEDS[:1])
+    for name, mix, cost in _mixed_costs(data):
+        if mix == "B":
+            yield f"{name} on mix {mix}", *_mars_row(cost, SEEDS[:1])
+
+
+PARTS: dict[str, Callable[[Path], Rows]] = {
+    "optimum": optimum,
+    "pipedream": against_pipedream,
+    "mixed": mixed,
+    "small": small,
+    "mars": mars_on_layers,
+    "mars-elsewhere": mars_elsewhere,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="it holds dnn-partitioning/ and pipedream/")
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; default: all")
+    arguments = parser.parse_args()
+    if not references.partitioning_files(arguments.folder) or set(arguments.parts) - set(PARTS):
+        parser.error(f"give the graphs' folder, and any of {', '.join(PARTS)}")
+    for part in arguments.parts or PARTS:
+        print(f"\n{part}\n")
+        for number, row in enumerate(PARTS[part](arguments.folder)):
+            rule = "" if number else "\n" + "|---" * len(row) + "|"
+            print(f"| {' | '.join(map(str, row))} |{rule}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
