@@ -91,6 +91,8 @@ class Chain:
             if split:
                 corners[0, places[-1] + 1] -= amount
                 corners[places[0] + 1, places[-1] + 1] += amount
+        if not corners.any():
+            return corners[:-1]
         return np.asarray(np.maximum(corners.cumsum(0).cumsum(1)[:-1], 0))
 
     def weights(self, trainable: bool, shared: bool = False) -> Floats:

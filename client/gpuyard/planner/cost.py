@@ -173,14 +173,18 @@ class StepTime:
 
         PyTorch also holds a receive buffer for every microbatch, in both directions.
         """
-        in_flight, trained = np.minimum(microbatches, later), self._trained[i, j]
+        in_flight = np.minimum(microbatches, later)
         edges = self.chain.crossing_bytes[i] + self.chain.crossing_bytes[j]
         alive = in_flight * (self._saved[j] - self._saved[i]) + (microbatches + in_flight) * edges
+        return self._memory(i, j, samples * (alive + self._working[i, j]))
+
+    def _memory(self, i: Any, j: Any, activations: Any) -> Memory:
+        trained = self._trained[i, j]
         return Memory(
             trained + self._held[i, j],
             trained * (1 + self.options.staleness),
             trained * self.chain.graph.optimizer_copies,
-            samples * (alive + self._working[i, j]),
+            activations,
         )
 
     def total_ms(self, stage: Floats, sync: Floats, update: Floats, microbatches: Any) -> Floats:
@@ -245,8 +249,7 @@ class MaxLoad(StepTime):
         return np.asarray(samples * work + fixed + self._transfers[i, j])
 
     def memory(self, i: Any, j: Any, samples: Any, microbatches: Any, later: Any) -> Memory:
-        held = super().memory(i, j, 0, 0, 0)
-        return held._replace(activations=self._stays[i, j] * np.sign(samples))
+        return self._memory(i, j, self._stays[i, j] * np.sign(samples))
 
     def total_ms(self, stage: Floats, sync: Floats, update: Floats, microbatches: Any) -> Floats:
         return np.asarray(stage.max(-1))

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from gpuyard.planner.chain import Chain
-from gpuyard.planner.cost import Lane, MaxLoad, Split, StepTime
+from gpuyard.planner.cost import Lane, MaxLoad, Site, Split, StepTime
 from gpuyard.planner.engines.search import Found, Search
 from gpuyard.planner.orders import Blocks, Order
 from gpuyard.planner.timing import Floats
@@ -16,7 +16,8 @@ DEPTHS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 20, 24, 32, 40, 48)
 SLACKS = (1.0, 1.05, 1.25, np.inf)  # how far the slowest stage may be over its least
 CLOSE = 1.002  # a layout that cannot beat the best by more is not worked out
 REORDERINGS = 150
-REORDERING_WORK = 1e8  # table cells in all, so that large graphs get fewer
+REORDERING_WORK = 6e7  # table cells in all, so that large graphs get fewer
+PATIENCE = 60  # orders in a row that gain nothing
 
 Lanes = tuple[Lane, ...]
 
@@ -46,10 +47,13 @@ def reorder(first: Chain, search: Search, solve: Callable[[Chain], None]) -> Non
     depth = len(search.best.split.lanes) if search.best else 1
     work = first.size**2 * (depth + 4) + 300 * len(first.graph.nodes)
     rounds = min(REORDERINGS, int(REORDERING_WORK / work))
+    gained_at = 0
     for number, order in enumerate(orders(first.blocks, stages, rounds, search.seed)):
-        if not search.goes_on(number / (rounds + 5) / 10):
+        if number - gained_at > PATIENCE or not search.goes_on(number / (rounds + 5) / 10):
             break
+        before = search.best
         solve(Chain(first.graph, first.blocks, order, first.size))
+        gained_at = gained_at if search.best is before else number
 
 
 def orders(
@@ -117,9 +121,13 @@ def _tables(cost: StepTime, lanes: Lanes, microbatches: int) -> tuple[list[Float
     i, j = places[:, None], places[None, :]
     samples = cost.batch // (len(lanes[0]) * microbatches)
     alone = sum(cost.memory(i, j, samples, microbatches, 1))
-    each_more = sum(cost.memory(i, j, samples, microbatches, 2)) - alone  # in flight
+    each_more = 0  # in flight
+    if microbatches > 1 and len(lanes) > 1:
+        each_more = sum(cost.memory(i, j, samples, microbatches, 2)) - alone
     times, paces, known = [], [], {}
     for number, site in enumerate(cost.sites(lanes)):
+        if isinstance(cost, MaxLoad):  # its transfers cost the same on every link
+            site = Site(site.kind, site.capacity, 0, 0, 0, 0, 0, 0)
         if site not in known:
             ms = pace = np.where(i < j, cost.stage_ms(i, j, site, samples), np.inf)
             if not isinstance(cost, MaxLoad):
