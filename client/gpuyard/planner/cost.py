@@ -57,6 +57,14 @@ class Memory(NamedTuple):
     activations: Any
 
 
+def in_flight(microbatches: Any, stages: int) -> Any:
+    """How many microbatches each stage keeps activations for.
+
+    1F1B keeps one for the stage and each after it. With too few for 1F1B, GPipe keeps them all.
+    """
+    return np.where(microbatches < stages, microbatches, np.arange(stages, 0, -1))
+
+
 class StepTime:
     """The time of one optimizer step. Cuts, sites and microbatches broadcast as arrays."""
 
@@ -168,14 +176,10 @@ class StepTime:
         copies = 2 + self.chain.graph.optimizer_copies
         return copies * OPTIMIZER_PASSES * self._ms_per_byte[kind]
 
-    def memory(self, i: Any, j: Any, samples: Any, microbatches: Any, later: Any) -> Memory:
-        """`later` counts this stage and those after it: 1F1B keeps as many microbatches alive.
-
-        PyTorch also holds a receive buffer for every microbatch, in both directions.
-        """
-        in_flight = np.minimum(microbatches, later)
+    def memory(self, i: Any, j: Any, samples: Any, microbatches: Any, kept: Any) -> Memory:
+        """With `kept` microbatches in flight. PyTorch has receive buffers for all, both ways."""
         edges = self.chain.crossing_bytes[i] + self.chain.crossing_bytes[j]
-        alive = in_flight * (self._saved[j] - self._saved[i]) + (microbatches + in_flight) * edges
+        alive = kept * (self._saved[j] - self._saved[i]) + (microbatches + kept) * edges
         return self._memory(i, j, samples * (alive + self._working[i, j]))
 
     def _memory(self, i: Any, j: Any, activations: Any) -> Memory:
@@ -211,7 +215,7 @@ class StepTime:
         cuts, site, replicas = np.array(split.cuts), self.stacked(split.lanes), len(split.lanes[0])
         i, j, counts = cuts[:-1], cuts[1:], np.array(self.microbatch_counts(replicas))
         samples = self.batch // (replicas * counts[:, None])
-        held = self.memory(i, j, samples, counts[:, None], np.arange(len(i), 0, -1))
+        held = self.memory(i, j, samples, counts[:, None], in_flight(counts[:, None], len(i)))
         excess = np.maximum(sum(held) / site.capacity - 1, 0).sum(-1)
         stage = self.stage_ms(i, j, site, samples)
         ms = self.total_ms(stage, self.sync_ms(i, j, site), self.update_ms(i, j, site), counts)
@@ -248,7 +252,7 @@ class MaxLoad(StepTime):
         fixed = self._fixed_ms[site.kind, j] - self._fixed_ms[site.kind, i]
         return np.asarray(samples * work + fixed + self._transfers[i, j])
 
-    def memory(self, i: Any, j: Any, samples: Any, microbatches: Any, later: Any) -> Memory:
+    def memory(self, i: Any, j: Any, samples: Any, microbatches: Any, kept: Any) -> Memory:
         return self._memory(i, j, self._stays[i, j] * np.sign(samples))
 
     def total_ms(self, stage: Floats, sync: Floats, update: Floats, microbatches: Any) -> Floats:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from gpuyard.planner import engines, hardware, outlook, pools, rivals, timing
+from gpuyard.planner.cost import in_flight
 from gpuyard.planner.engines.search import Found, Progress, Search
 from gpuyard.planner.errors import NothingFitsError
 from gpuyard.planner.graph import Graph
@@ -92,11 +93,8 @@ def described(problem: Problem, found: Found, engine: str, search: Search) -> Pl
 
 
 def _stages(found: Found) -> Iterator[Stage]:
-    cost, (cuts, lanes), microbatches = (
-        found.cost,
-        vars(found.split).values(),
-        found.score.microbatches,
-    )
+    cost, microbatches = found.cost, found.score.microbatches
+    cuts, lanes = found.split.cuts, found.split.lanes
     samples = cost.batch // (len(lanes[0]) * microbatches)
     for number, (lane, site) in enumerate(zip(lanes, cost.sites(lanes), strict=True)):
         i, j = cuts[number : number + 2]
@@ -104,7 +102,7 @@ def _stages(found: Found) -> Iterator[Stage]:
         passes = timing.per_sample_ms(cost.chain.graph, cost.types[site.kind])
         forward, backward = (np.sum(cost.chain.by_piece(one)[i:j]) for one in passes)
         share = float(forward / (forward + backward)) if forward + backward else 0.5
-        held = cost.memory(i, j, samples, microbatches, len(lanes) - number)
+        held = cost.memory(i, j, samples, microbatches, in_flight(microbatches, len(lanes))[number])
         parts = {**held._asdict(), "total": sum(held)}
         yield Stage(
             nodes=cost.chain.ids(i, j),

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from gpuyard.planner.chain import Chain
-from gpuyard.planner.cost import Lane, MaxLoad, Site, Split, StepTime
+from gpuyard.planner.cost import Lane, MaxLoad, Site, Split, StepTime, in_flight
 from gpuyard.planner.engines.search import Found, Search
 from gpuyard.planner.orders import Blocks, Order
 from gpuyard.planner.timing import Floats
@@ -125,7 +125,7 @@ def _tables(cost: StepTime, lanes: Lanes, microbatches: int) -> tuple[list[Float
     if microbatches > 1 and len(lanes) > 1:
         each_more = sum(cost.memory(i, j, samples, microbatches, 2)) - alone
     times, paces, known = [], [], {}
-    for number, site in enumerate(cost.sites(lanes)):
+    for site, kept in zip(cost.sites(lanes), in_flight(microbatches, len(lanes)), strict=True):
         if isinstance(cost, MaxLoad):  # its transfers cost the same on every link
             site = Site(site.kind, site.capacity, 0, 0, 0, 0, 0, 0)
         if site not in known:
@@ -136,7 +136,7 @@ def _tables(cost: StepTime, lanes: Lanes, microbatches: int) -> tuple[list[Float
             known[site] = ms, pace
         ms, pace = known[site]
         times.append(ms)
-        held = alone + (min(microbatches, len(lanes) - number) - 1) * each_more
+        held = alone + (kept - 1) * each_more
         paces.append(np.where(held <= site.capacity, pace, np.inf))
     return times, paces
 
