@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import os
 import random
 import subprocess
 import sys
@@ -29,6 +30,17 @@ MIXES = {
 MIXED_MODELS = ("vit-large", "gpt-1.5b", "vgg16", "resnet50")
 
 
+class Stopwatch:
+    """CPU seconds include those of child processes."""
+
+    def __enter__(self) -> "Stopwatch":
+        self.s, self.cpu_s = time.monotonic(), sum(os.times()[:4])
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.s, self.cpu_s = time.monotonic() - self.s, sum(os.times()[:4]) - self.cpu_s
+
+
 def _search(engine: str, cost: StepTime) -> Search:
     search = Search(0, TIME_LIMITS_S[engine])
     engines.run(engine, cost, search)
@@ -41,17 +53,17 @@ def _over(ms: float, reference: float) -> str:
 
 def optimum(data: Path) -> Rows:
     """Through the command, so the seconds include its start."""
-    yield "Graph", "Optimum", "dp", "Over", "Seconds"
+    yield "Graph", "Optimum", "dp", "Over", "Seconds", "CPU seconds"
     for name, path in references.partitioning_files(data).items():
         words = ["plan", str(path), "--gpus", str(references.accelerators(path)), "--json"]
         command = [sys.executable, "-m", "gpuyard.planner", *words, "--objective", "max-load"]
-        began = time.monotonic()
-        plan = json.loads(subprocess.check_output(command))
-        seconds, best = time.monotonic() - began, references.OPTIMA.get(name)
+        with Stopwatch() as took:
+            plan = json.loads(subprocess.check_output(command))
+        best = references.OPTIMA.get(name)
         stages = [stage["nodes"] for stage in plan["stages"]]
         ms = references.max_load(json.loads(path.read_bytes()), stages)
         over = _over(round(ms, 4), best) if best else ""
-        yield name, best or "unknown", f"{ms:.4f}", over, f"{seconds:.1f}"
+        yield name, best or "unknown", f"{ms:.4f}", over, f"{took.s:.1f}", f"{took.cpu_s:.1f}"
 
 
 def against_pipedream(data: Path) -> Rows:
@@ -76,12 +88,12 @@ def _mixed_costs(data: Path) -> Iterator[tuple[str, str, StepTime]]:
 
 
 def mixed(data: Path) -> Rows:
-    yield "Model", "Mix", "gabra, ms", "Seconds", "dp in device order", "Equal split"
+    yield "Model", "Mix", "gabra, ms", "CPU seconds", "dp in device order", "Equal split"
     for name, mix, cost in _mixed_costs(data):
-        search = _search("gabra", cost)
-        ms, seconds = search.best_ms, search.elapsed_s
+        with Stopwatch() as took:
+            ms = _search("gabra", cost).best_ms
         rivals = _search("dp", cost).best_ms, baselines.equal_split(cost)
-        yield name, mix, f"{ms:,.1f}", f"{seconds:.1f}", *(_over(other, ms) for other in rivals)
+        yield name, mix, f"{ms:,.1f}", f"{took.cpu_s:.1f}", *(_over(other, ms) for other in rivals)
 
 
 def small(_: Path) -> Rows:
@@ -94,24 +106,31 @@ def small(_: Path) -> Rows:
 
 
 def _mars_row(cost: StepTime, seeds: tuple[int, ...]) -> tuple[object, ...]:
-    """The median of the seeds, over dp. Random search has the same groups, and as many samples."""
+    """The median of the seeds, over dp. The blind searches have its groups and as many samples."""
     from gpuyard.planner.engines import mars
     from gpuyard.planner.engines.mars.task import Task
 
-    best, cells, slowest_s = _search("dp", cost).best_ms, [], 0.0
+    best, cells, watches = _search("dp", cost).best_ms, [], []
     for pretrain in (True, False):
         found = []
         for seed in seeds:
             search = Search(seed, TIME_LIMITS_S["mars"])
-            mars.run(cost, search, pretrain)
+            with Stopwatch() as took:
+                mars.run(cost, search, pretrain)
             found.append(search.best_ms)
-            slowest_s = max(slowest_s, search.elapsed_s)
+            watches.append(took)
+        cells.append(f"{_over(median(found), best)} ({_over(max(found), best)})")
+    for blind in (baselines.untrained_mars, baselines.random_search):
+        found = [blind(Task(cost).cost, search.samples, seed) for seed in seeds]
         cells.append(_over(median(found), best))
-    blind = median(baselines.random_search(Task(cost).cost, search.samples, s) for s in seeds)
-    return f"{best:,.2f}", *cells, _over(blind, best), search.samples, f"{slowest_s:.0f}"
+    slowest = max(took.s for took in watches), max(took.cpu_s for took in watches)
+    return f"{best:,.2f}", *cells, search.samples, *(f"{s:.0f}" for s in slowest)
 
 
-_MARS = ("dp", "mars", "Not pre-trained", "Random", "Samples", "Seconds")
+_MARS = (
+    *("dp", "mars (worst)", "Not pre-trained (worst)", "Never trained", "Random"),
+    *("Samples", "Seconds", "CPU seconds"),
+)
 
 
 def mars_on_layers(data: Path) -> Rows:

@@ -43,3 +43,19 @@ def random_search(cost: StepTime, samples: int, seed: int) -> float:
         cuts = sorted(chance.sample(range(1, size), stages - 1))
         search.weigh(cost, Split((0, *cuts, size), tuple(chance.sample(lanes, stages))))
     return search.best_ms
+
+
+def untrained_mars(cost: StepTime, samples: int, seed: int) -> float:
+    """The placer with its first weights: what mars would find if it learned nothing."""
+    import torch
+
+    from gpuyard.planner.engines.mars.encoder import Encoder
+    from gpuyard.planner.engines.mars.placer import Placer
+    from gpuyard.planner.engines.mars.task import Task
+
+    torch.manual_seed(seed)
+    task, search = Task(cost), Search()
+    placer = Placer(Encoder(task.features, task.adjacency), task)
+    for split in task.splits(placer.sample(samples)):
+        search.weigh(task.cost, split)
+    return search.best_ms
