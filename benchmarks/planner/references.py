@@ -58,7 +58,7 @@ def max_load(document: dict[str, Any], stages: Sequence[Sequence[int]]) -> float
     device = {node: number for number, nodes in enumerate(stages) for node in nodes}
     nodes = {node["id"]: node for node in document["nodes"]}
     loads = [sum(nodes[n]["fpgaLatency"] for n in own) for own in stages]
-    colours, holders, costs = defaultdict(set), defaultdict(set), {}
+    colours, holders, costs = defaultdict(set), defaultdict[int, set[int]](set), {}
     for name, node in nodes.items():
         colours[node.get("colorClass", ("alone", name))].add(device[name])
     goes_back = False

@@ -13,7 +13,7 @@ from gpuyard.planner import formats, sources
 from gpuyard.planner.errors import PlanError
 from gpuyard.planner.graph import Graph
 from gpuyard.planner.options import ENGINES, RANGES
-from portal.jobs.submission import Text
+from portal.jobs.fields import Text
 from portal.validation import StrictSerializer
 
 USUAL_PYTHON = "python"

@@ -18,5 +18,7 @@ def require(package: str, purpose: str) -> None:
 
 def cause(error: BaseException) -> str:
     """One line, out of PyTorch's pages."""
+    if type(error).__name__ == "GuardOnDataDependentSymNode":
+        return "A branch or a size depends on a tensor's values"
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__

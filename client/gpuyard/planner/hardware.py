@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from gpuyard.planner.errors import PlanError
 
-GIB = 1 << 30
+MIB, GIB = 1 << 20, 1 << 30
 MAX_GPUS = 64
 # What a GPU cannot give to tensors: CUDA's and NCCL's own, and the allocator's fragments.
 RESERVED_BYTES, USABLE_SHARE = GIB, 0.92
@@ -104,7 +104,8 @@ def describe(gpus: Iterable[Gpu]) -> str:
 
 
 def size(count: float) -> str:
-    return f"{count / GIB:,.1f} GiB" if count >= GIB else f"{count / 2**20:,.1f} MiB"
+    unit, name = (GIB, "GiB") if count >= GIB else (MIB, "MiB") if count >= MIB else (1024, "KiB")
+    return f"{count / unit:,.1f} {name}"
 
 
 def from_specs(specs: Sequence[str]) -> tuple[Gpu, ...]:
@@ -123,7 +124,7 @@ def from_specs(specs: Sequence[str]) -> tuple[Gpu, ...]:
 
 
 def in_cluster(kind: str, memory_mib: float | None, node: str, rack: str, group: str) -> Gpu:
-    memory = memory_mib * 2**20 if memory_mib else card(kind).memory_gib * GIB
+    memory = memory_mib * MIB if memory_mib else card(kind).memory_gib * GIB
     return Gpu(kind, memory, node, rack, group)
 
 

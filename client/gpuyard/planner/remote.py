@@ -6,8 +6,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from gpuyard.client import Client, Job
+from gpuyard.client import Client
 from gpuyard.errors import UnreachableError
+from gpuyard.job import Job
 from gpuyard.planner.errors import PlanError
 
 ENDED = ("ready", "failed")

@@ -13,7 +13,7 @@ from portal.accounts.models import User
 from portal.inventory import queries as inventory
 from portal.plans import requests
 from portal.plans.models import Plan
-from portal.web.job_form import Parsed
+from portal.web.typed import Parsed
 from scheduler import words
 
 ENGINES = {

@@ -18,6 +18,21 @@ class _Bucket:
     holders: int
     buffers: list[Any]  # one for each step that may be under way
 
+    def flat(self, step: int) -> Any:
+        """All the gradients, and then for each parameter how many ranks used it."""
+        return self.buffers[step % len(self.buffers)]
+
+    def gradients(self, step: int) -> Any:
+        return self.flat(step)[: -len(self.parameters)]
+
+    def uses(self, step: int) -> Any:
+        return self.flat(step)[-len(self.parameters) :]
+
+    def lend(self, step: int, wanted: list[bool]) -> None:
+        views = self.gradients(step).split([parameter.numel() for parameter in self.parameters])
+        for parameter, view, wants in zip(self.parameters, views, wanted, strict=True):
+            parameter.grad = view.view(parameter.shape) if wants else None
+
 
 class Gradients:
     """Every rank must make one, idle ones too, since all take part in making groups."""
@@ -40,38 +55,41 @@ class Gradients:
                 for tensor in held if group else ():  # in case the factory's weights are unseeded
                     dist.broadcast(tensor.data, ranks[0], group)
                 self._buckets += _buckets(held, group, len(ranks), staleness + 1)
-
-    def _point_at(self, step: int) -> list[Any]:
-        flats = [bucket.buffers[step % len(bucket.buffers)] for bucket in self._buckets]
-        for bucket, flat in zip(self._buckets, flats, strict=True):
-            views = flat.split([parameter.numel() for parameter in bucket.parameters])
-            for parameter, view in zip(bucket.parameters, views, strict=True):
-                parameter.grad = view.view(parameter.shape)
-        return flats
+        self._used: set[int] = set()
+        for parameter in (p for bucket in self._buckets for p in bucket.parameters):
+            parameter.register_post_accumulate_grad_hook(lambda used: self._used.add(id(used)))
 
     def begin(self, step: int) -> None:
-        for flat in self._point_at(step):
-            flat.zero_()
+        self._used.clear()
+        for bucket in self._buckets:
+            bucket.flat(step).zero_()
+            bucket.lend(step, [True] * len(bucket.parameters))
 
     def send(self, step: int, parts: int) -> list[Any]:
         """Start to average over the batch's parts. Wait for what it returns before `take`."""
         works = []
         for bucket in self._buckets:
-            flat = bucket.buffers[step % len(bucket.buffers)].div_(parts)
+            bucket.gradients(step).div_(parts)
+            bucket.uses(step).copy_(torch.tensor([id(p) in self._used for p in bucket.parameters]))
             if bucket.group:
-                works.append(dist.all_reduce(flat, group=bucket.group, async_op=True))
+                works.append(dist.all_reduce(bucket.flat(step), group=bucket.group, async_op=True))
         return works
 
     def take(self, step: int, max_norm: float | None, everyone: Any) -> None:
-        """Make that step's the parameters' gradients, clipped by the whole model's norm."""
-        flats = self._point_at(step)
+        """Make that step's the parameters' gradients, clipped by the whole model's norm.
+
+        A weight that no rank used gets none, so that the optimizer does not decay it.
+        """
+        for bucket in self._buckets:
+            bucket.lend(step, bucket.uses(step).bool().tolist())
         if max_norm:
             square = torch.zeros(1, dtype=torch.float64)
-            for bucket, flat in zip(self._buckets, flats, strict=True):
-                square += float(torch.linalg.vector_norm(flat)) ** 2 / bucket.holders
+            for bucket in self._buckets:
+                norm = float(torch.linalg.vector_norm(bucket.gradients(step)))
+                square += norm**2 / bucket.holders
             dist.all_reduce(square, group=everyone)
-            for flat in flats:
-                flat.mul_(min(max_norm / (float(square.sqrt()) + 1e-6), 1.0))
+            for bucket in self._buckets:
+                bucket.gradients(step).mul_(min(max_norm / (float(square.sqrt()) + 1e-6), 1.0))
 
 
 def _buckets(held: list[Any], group: Any, holders: int, copies: int) -> list[_Bucket]:
@@ -79,7 +97,5 @@ def _buckets(held: list[Any], group: Any, holders: int, copies: int) -> list[_Bu
     for tensor in held:
         if tensor.requires_grad:
             by_type[tensor.dtype].append(tensor)
-    return [
-        _Bucket(own, group, holders, list(own[0].new_zeros(copies, sum(map(torch.numel, own)))))
-        for own in by_type.values()
-    ]
+    sizes = ((own, sum(map(torch.numel, own)) + len(own)) for own in by_type.values())
+    return [_Bucket(own, group, holders, list(own[0].new_zeros(copies, n))) for own, n in sizes]

@@ -25,7 +25,8 @@ class World:
         self._node = os.getenv("GPUYARD_NODE") or socket.gethostname()
         self._listed, is_real = handover.look_up(catalog, self._node, uuids[self.local_rank])
         self.device = torch.device("cpu")
-        if torch.cuda.device_count() >= local_size:
+        is_simulated = self._listed is not None and not is_real
+        if not is_simulated and torch.cuda.device_count() >= local_size:
             self.device = torch.device("cuda", self.local_rank)
             torch.cuda.set_device(self.device)
         elif is_real:
