@@ -49,10 +49,9 @@ def submit(plan: Plan, data: object, idempotency_key: str = "") -> Job:
 
 
 def _command(values: dict[str, Any], python: str) -> str:
-    """`torch.distributed.run` is torchrun, in the environment of that Python."""
     words = [
         requests.quoted(values.get("python") or python or requests.USUAL_PYTHON),
-        "-m torch.distributed.run -m gpuyard.planner.train",
+        "-m gpuyard.planner.torchrun -m gpuyard.planner.train",
         f"--steps {values['steps']} --checkpoint-every {values['checkpoint_every_s']}s",
     ]
     if "checkpoints" in values:

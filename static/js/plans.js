@@ -58,7 +58,7 @@ function draw(section, scaling) {
       hovermode: "x unified",
       hoverlabel: { bgcolor: style.backgroundColor },
       legend: { orientation: "h", y: 1, yanchor: "bottom" },
-      xaxis: { ...axis, ...doublings, title: { text: "GPUs" } },
+      xaxis: { ...axis, ...doublings, title: { text: "GPUs", standoff: 4 } },
       yaxis: { ...axis, ...(figure === "speed_up" ? doublings : { rangemode: "tozero" }), hoverformat: ".3~r" },
     };
     Plotly.react(plot, traces(scaling, figure, ink), layout, { displayModeBar: false, responsive: true });

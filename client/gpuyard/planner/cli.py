@@ -21,6 +21,11 @@ from gpuyard.planner.options import ENGINES, OBJECTIVES, Options
 Command = Callable[..., None]
 USUAL_NODE = 8  # GPUs, where there is no cluster to ask
 
+SUBMITTED = (
+    *("steps", "checkpoints", "checkpoint_every_s", "time_limit_s", "memory_mib"),
+    *("python", "name", "team"),
+)
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 measure_option = click.option("--measure", is_flag=True, help="Time it on this machine's device.")
 output_option = click.option(
@@ -147,50 +152,25 @@ def train(model: str, workdir: str, as_json: bool, **values: Any) -> None:
     A number in its place is a plan that the portal already has.
     """
     client = Client()
-    number = (
-        int(model) if model.isascii() and model.isdigit() else _plan_for_job(client, model, values)
-    )
-    if model == str(number) and (
-        given := [name for name in _SEARCHED if values[name] not in (None, ())]
-    ):
-        raise click.UsageError(f"Plan {number} is made already, so {given[0]} cannot be changed.")
-    body = {name: values[name] for name in _SUBMITTED if values[name] is not None}
+    body = {name: value for name in SUBMITTED if (value := values.pop(name)) is not None}
+    asked = {name: value for name, value in values.items() if value not in (None, ())}
+    if not (model.isascii() and model.isdigit()):
+        number = _plan_for_job(client, model, asked)
+    elif asked:
+        raise click.UsageError(f"Plan {model} is made already, so {min(asked)} cannot be changed.")
+    else:
+        number = int(model)
     body["workdir"] = workdir if workdir.startswith(("/", "~")) else str(Path(workdir).resolve())
     job = remote.run(client, number, body)
     click.echo(f"Submitted job {job.id}: {job.url}", err=True)
     click.echo(json.dumps(job.data, indent=2) if as_json else job.id)
 
 
-_SUBMITTED = (
-    "steps",
-    "checkpoints",
-    "checkpoint_every_s",
-    "time_limit_s",
-    "memory_mib",
-    "python",
-    "name",
-    "team",
-)
-_SEARCHED = (
-    "gpus",
-    "engine",
-    "gpu_types",
-    "batch_size",
-    "stages",
-    "replicas",
-    "microbatches",
-    "staleness",
-    "network_gbit_s",
-    "seed",
-    "search_time",
-)
-
-
-def _plan_for_job(client: Client, model: str, values: dict[str, Any]) -> int:
+def _plan_for_job(client: Client, model: str, given: dict[str, Any]) -> int:
     """A saved plan gives the options that no flag does."""
     asked = sources.saved_options(model)
     asked["search_time"] = asked.pop("time_limit_s", None)
-    asked |= {name: values[name] for name in _SEARCHED if values[name] not in (None, ())}
+    asked |= given
     if asked.get("gpus") is None:
         raise click.UsageError("Say how many GPUs, with --gpus.")
     options = _options({"gpu_types": (), **asked, "objective": None})

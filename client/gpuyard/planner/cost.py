@@ -198,17 +198,19 @@ class StepTime:
             return np.asarray(np.maximum(pipeline + update.max(-1), sync.max(-1)))
         return np.asarray(pipeline + (sync + update).max(-1))
 
-    def least_ms(self, lanes: Sequence[Lane], microbatches: int) -> float:
-        """No cuts do better on these lanes. It is infinite if the weights alone cannot fit."""
+    def least_ms(self, lanes: Sequence[Lane]) -> dict[int, float]:
+        """By microbatches, a time that no cuts beat. Empty if the weights alone cannot fit."""
         site, whole = self.stacked(lanes), (0, self.chain.size)
         if sum(self.memory(*whole, 0, 0, 0)) > site.capacity.sum():
-            return np.inf
-        samples = self.batch // (len(lanes[0]) * microbatches)
+            return {}
+        counts = np.array(self.microbatch_counts(len(lanes[0])))
+        samples = self.batch // (len(lanes[0]) * counts[:, None])
         work = samples * self.work_ms[site.kind, -1].min() + self._fixed_ms[site.kind, -1].min()
         share = np.full(len(lanes), 1 / len(lanes))
         sync = share * self._synced[whole] * site.ring_ms_per_byte.min()
         update = share * self._trained[whole] * self._update_ms_per_byte(site.kind).min()
-        return float(self.total_ms(share * work, sync, update, microbatches))
+        least = self.total_ms(share * work, sync, update, counts)
+        return dict(zip(counts.tolist(), least.tolist(), strict=True))
 
     def score(self, split: Split) -> Score:
         """With the number of microbatches that suits it best."""

@@ -97,10 +97,11 @@ def link(a: Gpu, b: Gpu, network_gbit_s: float, sharers: float = 1) -> Link:
 
 def describe(gpus: Iterable[Gpu]) -> str:
     kinds = Counter(gpu.kind for gpu in gpus)
-    return " and ".join(
+    *others, last = (
         f"{count} \N{MULTIPLICATION SIGN} {name} ({memory / GIB:.3g} GiB)"
         for (name, memory), count in kinds.items()
     )
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def size(count: float) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+from gpuyard.planner import checks
 from gpuyard.planner.errors import PlanError
 from gpuyard.planner.hardware import MAX_GPUS, Gpu
 
@@ -49,7 +50,9 @@ class Options:
 
     def __post_init__(self) -> None:
         for name, (low, high) in RANGES.items():
-            value = getattr(self, name)
+            value, is_whole = getattr(self, name), not name.endswith("_s")
+            if value is not None and type(value) not in (int, int if is_whole else float):
+                raise OptionError(name, f"{name} must be a {'whole ' * is_whole}number.")
             if value is not None and not low <= value <= high:
                 raise OptionError(name, f"{name} must be from {low:,} to {high:,}, not {value:,}.")
         for name, allowed in (("engine", (None, *ENGINES)), ("objective", OBJECTIVES)):
@@ -85,5 +88,8 @@ class Options:
     def of(cls, values: dict[str, Any]) -> Options:
         """From the values that are options and are set."""
         given = {f.name: values[f.name] for f in fields(cls) if values.get(f.name) is not None}
-        types = dict.fromkeys(name.strip().lower() for name in given.pop("gpu_types", ()))
+        named = checks.items(given.pop("gpu_types", ()), "gpu_types", MAX_GPUS)
+        types = dict.fromkeys(checks.text(name, "A GPU type").strip().lower() for name in named)
+        if "gpus" not in given:
+            raise OptionError("gpus", "The number of GPUs is missing.")
         return cls(**given, gpu_types=tuple(types))

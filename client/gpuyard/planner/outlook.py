@@ -1,12 +1,12 @@
 """The same model on other GPUs: how it scales, where it is fast, and what would fit."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from math import ceil
 
 from gpuyard.planner import hardware, pools, rivals
 from gpuyard.planner.hardware import GIB, MAX_GPUS, Gpu
-from gpuyard.planner.plan import Plan, Point, Speed, shape
+from gpuyard.planner.plan import Plan, Point, Speed, counted, shape
 from gpuyard.planner.problem import Problem
 
 COUNTS = (1, 2, 4, 8, 16, 32, MAX_GPUS)
@@ -52,9 +52,8 @@ def what_would_fit(problem: Problem, cluster: Sequence[Gpu], pool: pools.Pool) -
     ways, options = [], problem.options
     if problem.quick(pool):
         return "The engine dp finds one."
-    if (options.stages or options.replicas or options.microbatches) and problem.unpinned().quick(
-        pool
-    ):
+    is_pinned = options.stages or options.replicas or options.microbatches
+    if is_pinned and problem.unpinned().quick(pool):
         ways.append("the same GPUs, with stages, replicas and microbatches left open")
     if options.staleness and problem.but(staleness=0).quick(pool):
         ways.append("the same GPUs, without staleness")
@@ -63,7 +62,7 @@ def what_would_fit(problem: Problem, cluster: Sequence[Gpu], pool: pools.Pool) -
             lacking = f", though there are only {len(gpus)}" if count > len(gpus) else ""
             ways.append(hardware.describe(pools.take(gpus, count)) + lacking)
     if gib := _least_memory_gib(problem, pool):
-        ways.append(f"{len(pool)} with {gib:,} GiB each")
+        ways.append(f"{counted(len(pool), 'GPU')} of {gib:,} GiB")
     cost = problem.cost(pool)
     weights = sum(cost.memory(0, problem.chain.size, 0, 0, 0))
     text = f"Before any activations it needs {hardware.size(weights)} in all."
@@ -75,17 +74,22 @@ def _fewest(problem: Problem, gpus: pools.Pool) -> int | None:
         return problem.quick(pools.take(gpus, count)) is not None
 
     high = next((count for count in COUNTS if fits(count)), None)
-    return high and next(count for count in range(high // 2 + 1, high + 1) if fits(count))
+    return high and _least(fits, high // 2, high)
 
 
 def _least_memory_gib(problem: Problem, pool: pools.Pool) -> int | None:
     def fits(gib: int) -> bool:
         return problem.quick([replace(gpu, memory_bytes=gib * GIB) for gpu in pool]) is not None
 
-    low, high = 0, ceil(min(gpu.memory_bytes for gpu in pool) / GIB)
+    high = ceil(min(gpu.memory_bytes for gpu in pool) / GIB)
     while not fits(high := 2 * high):
         if high > MOST_GIB:
             return None
+    return _least(fits, high // 2, high)
+
+
+def _least(fits: Callable[[int], bool], low: int, high: int) -> int:
+    """By bisection between one that does not fit and one that does."""
     while high - low > 1:
         middle = (low + high) // 2
         low, high = (low, middle) if fits(middle) else (middle, high)

@@ -5,9 +5,12 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from gpuyard.planner import checks
+from gpuyard.planner.errors import PlanError
 from gpuyard.planner.formats import PLAN_FORMAT, PLAN_VERSION
-from gpuyard.planner.graph import Id
-from gpuyard.planner.hardware import Gpu
+from gpuyard.planner.graph import MAX_NODES, Id
+from gpuyard.planner.hardware import MAX_GPUS, Gpu
+from gpuyard.planner.options import Options
 
 TIMES = "\N{MULTIPLICATION SIGN}"
 TIERS = ("node", "rack", "network")
@@ -84,6 +87,38 @@ class Plan:
 
     def to_json(self) -> dict[str, Any]:
         return {"format": PLAN_FORMAT, "version": PLAN_VERSION, **asdict(self)}
+
+
+def checked(document: Any) -> dict[str, Any]:
+    """A saved plan, if a job can follow it."""
+    body = checks.versioned(document, PLAN_FORMAT, PLAN_VERSION)
+    if Options.of(checks.table(body.get("options"), "options")).objective != "step-time":
+        raise PlanError("Only a plan for the objective step-time can be trained.")
+    checks.number(body.get("predicted_ms"), "predicted_ms")
+    checks.text(body.get("hardware"), "hardware")
+    batch, parts = (checks.count(body.get(name), name) for name in ("batch_size", "microbatches"))
+    stages = checks.items(body.get("stages"), "stages", MAX_GPUS)
+    widths = {_replicas(stage, f"Stage {number}") for number, stage in enumerate(stages, 1)}
+    if len(widths) > 1 or any(batch % (parts * replicas) for replicas in widths):
+        raise PlanError(
+            "Each stage needs as many GPUs, and the batch must divide by replicas times "
+            "microbatches."
+        )
+    return body
+
+
+def _replicas(value: Any, what: str) -> int:
+    stage = checks.table(value, what)
+    for name in ("weights", "total"):
+        held = checks.table(stage.get("memory_bytes"), f"{what}: memory_bytes")
+        checks.number(held.get(name), f"{what}: {name}")
+    gpus = checks.items(stage.get("gpus"), f"{what}: gpus", MAX_GPUS)
+    for gpu in gpus:
+        checks.record(Gpu, gpu, f"{what}: a GPU")
+    nodes = checks.items(stage.get("nodes"), f"{what}: nodes", MAX_NODES)
+    if not nodes or len(gpus) != checks.count(stage.get("replicas"), f"{what}: replicas"):
+        raise PlanError(f"{what} needs nodes, and a GPU for each replica.")
+    return len(gpus)
 
 
 def counted(number: int, noun: str) -> str:

@@ -11,7 +11,7 @@ from gpuyard.planner.cost import in_flight
 from gpuyard.planner.engines.search import Found, Progress, Search
 from gpuyard.planner.errors import NothingFitsError
 from gpuyard.planner.graph import Graph
-from gpuyard.planner.hardware import Gpu
+from gpuyard.planner.hardware import Gpu, describe
 from gpuyard.planner.options import TIME_LIMITS_S, Options
 from gpuyard.planner.plan import Plan, Stage, counted
 from gpuyard.planner.problem import Problem
@@ -35,10 +35,13 @@ def make(
         raise NothingFitsError(
             f"{error} {outlook.what_would_fit(problem, cluster, pool)}"
         ) from None
+    notes = []
+    if len(pool) < options.gpus:
+        notes.append(f"No {options.gpus} GPUs that a job could get were faster than these.")
     if len(allowed) < options.gpus:
-        note = f"There are only {counted(len(allowed), 'such GPU')}: the rest are imagined."
-        plan = replace(plan, notes=(note, *plan.notes))
-    return plan
+        real = sum(gpu.kind == pool[0].kind for gpu in allowed)
+        notes.append(f"The cluster has only {counted(real, 'such GPU')}: the rest are imagined.")
+    return replace(plan, notes=(*notes, *plan.notes))
 
 
 def with_outlook(plan: Plan, graph: Graph, cluster: Sequence[Gpu], options: Options) -> Plan:
@@ -59,7 +62,8 @@ def on_pool(problem: Problem, pool: Sequence[Gpu], progress: Progress | None = N
     search = Search(options.seed, options.time_limit_s or TIME_LIMITS_S[engine], progress)
     engines.run(engine, problem.cost(pool), search)
     if search.best is None or not search.best.fits:
-        raise NothingFitsError(f"{engine} found no plan that fits on {hardware.describe(pool)}.")
+        when = " within its time limit" * search.timed_out
+        raise NothingFitsError(f"{engine} found no plan that fits on {describe(pool)}{when}.")
     return described(problem, search.best, engine, search)
 
 
@@ -74,7 +78,7 @@ def described(problem: Problem, found: Found, engine: str, search: Search) -> Pl
         objective=problem.options.objective,
         predicted_ms=found.score.ms,
         gpus=found.gpus,
-        hardware=hardware.describe(gpu for stage in stages for gpu in stage.gpus),
+        hardware=describe(gpu for stage in stages for gpu in stage.gpus),
         batch_size=cost.batch,
         microbatches=microbatches,
         schedule="1f1b" if microbatches >= len(stages) else "gpipe",

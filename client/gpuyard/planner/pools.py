@@ -21,13 +21,16 @@ def by_kind(cluster: Sequence[Gpu]) -> list[Pool]:
 
 
 def candidates(cluster: Sequence[Gpu], count: int) -> list[Pool]:
-    """Of one kind if any has enough, as the scheduler has it; else a mix."""
+    """Of one kind if any has enough, as the scheduler has it; else a mix. Then smaller ones."""
     kinds = by_kind(cluster)
-    if alike := [take(gpus, count) for gpus in kinds if len(gpus) >= count]:
-        return alike
     if len(cluster) < count:
         return [take(gpus, count) for gpus in kinds]
-    return [take(tuple(cluster), count)]
+    full = [take(gpus, count) for gpus in kinds if len(gpus) >= count]
+    full = full or [take(tuple(cluster), count)]
+    held = Counter(gpu.kind for gpu in full[0])  # a search can leave some of these idle by itself
+    return full + [
+        take(gpus, len(gpus)) for gpus in kinds if held[gpus[0].kind] < len(gpus) < count
+    ]
 
 
 def take(gpus: Pool, count: int) -> Pool:

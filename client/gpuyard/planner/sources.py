@@ -7,6 +7,7 @@ from typing import Any
 from gpuyard.planner import checks, formats, shapes
 from gpuyard.planner.errors import PlanError, require
 from gpuyard.planner.graph import Graph
+from gpuyard.planner.options import Options
 
 NOT_TRAINABLE = (
     "This graph names no model to train. Profile a module:factory that returns a "
@@ -41,7 +42,9 @@ def saved_options(model: str) -> dict[str, Any]:
     """What was asked for, if this is the file of a plan."""
     content = formats.load(formats.read(Path(model))) if os.path.isfile(model) else None  # noqa: PTH113
     is_plan = isinstance(content, dict) and content.get("format") == formats.PLAN_FORMAT
-    return dict(checks.table(content.get("options"), "options")) if content and is_plan else {}
+    if not (content and is_plan):
+        return {}
+    return Options.of(checks.table(content.get("options"), "options")).to_json()
 
 
 def _from_file(path: Path, measure: bool) -> Graph:

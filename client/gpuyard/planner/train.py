@@ -11,8 +11,8 @@ from typing import Any
 import click
 
 from gpuyard import units
-from gpuyard.planner import checks, formats, handover, sources
-from gpuyard.planner.errors import PlanError, require
+from gpuyard.planner import formats, handover, plan, sources
+from gpuyard.planner.errors import PlanError, cause, require
 
 PEER_GONE = ("closed by peer", "reset by peer", "Broken pipe")
 LET_THE_CAUSE_SHOW_S = 5
@@ -48,11 +48,10 @@ def main(
         cpus = int(os.getenv("GPUYARD_CPUS", "0")) // int(os.getenv("LOCAL_WORLD_SIZE", "1"))
         usual_workers = max(min(cpus, (os.cpu_count() or 1) // 4, 5) - 1, 0)
         job_id = os.getenv("GPUYARD_JOB_ID")
+        folder = folder or (f"checkpoints/job-{job_id}" if job_id else "checkpoints")
         run = loop.Run(
             steps=steps,
-            folder=Path(folder or f"checkpoints/{f'job-{job_id}' if job_id else ''}")
-            .expanduser()
-            .resolve(),
+            folder=Path(folder).expanduser().resolve(),
             checkpoint_every_s=checkpoint_every,
             data_workers=usual_workers if data_workers is None else data_workers,
             seed=document["options"].get("seed", 0),
@@ -73,7 +72,7 @@ def _document(source: str | None) -> dict[str, Any]:
         content = handover.unpack(os.environ[handover.VARIABLE])
     else:
         raise PlanError("Name a plan file, from `gpuyard plan --output`, or a module:factory.")
-    document = checks.versioned(content, formats.PLAN_FORMAT, formats.PLAN_VERSION)
+    document = plan.checked(content)
     if not document.get("model"):
         raise PlanError(sources.NOT_TRAINABLE)
     return document
@@ -88,7 +87,7 @@ def _fail(error: Exception) -> None:
     else:
         shown = error.__cause__ if isinstance(error, PlanError) else error
         details = "".join(traceback.format_exception(shown)) if shown else ""
-        summary = str(error) if isinstance(error, PlanError) else "see above."
+        summary = str(error) if isinstance(error, PlanError) else cause(error)
         click.echo(f"{details}Rank {rank} failed: {summary}", err=True)
     sys.stdout.flush()
     os._exit(1)  # tearing down a broken process group can hang

@@ -52,7 +52,7 @@ def _stages(stages: list[Json]) -> Iterator[Json]:
             "nodes": stage["nodes"],
             "ms": ms,
             "percent": 100 * ms / max(times),
-            "places": [{"node": node, "gpus": [kind] * n} for (node, kind), n in places.items()],
+            "places": [(node, f"{n} {TIMES} {kind}") for (node, kind), n in places.items()],
         }
 
 

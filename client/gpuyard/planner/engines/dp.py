@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuyard.planner.chain import Chain
 from gpuyard.planner.cost import Lane, MaxLoad, Site, Split, StepTime, in_flight
-from gpuyard.planner.engines.search import Found, Search
+from gpuyard.planner.engines.search import Search
 from gpuyard.planner.orders import Blocks, Order
 from gpuyard.planner.timing import Floats
 
@@ -69,19 +69,23 @@ def orders(
         yield blocks.shuffled(kept or [0] * blocks.count, chance)
 
 
-def over_layouts(cost: StepTime, search: Search) -> list[Found]:
+def over_layouts(cost: StepTime, search: Search) -> None:
     """Work out the layouts, the most hopeful first, until the rest cannot win."""
     hopes = sorted(
-        (cost.least_ms(lanes, microbatches), len(lanes), lanes, microbatches)
+        (least_ms, len(lanes), lanes, microbatches)
         for lanes in layouts(cost)
-        for microbatches in cost.microbatch_counts(len(lanes[0]))
+        for microbatches, least_ms in cost.least_ms(lanes).items()
     )
-    close, found = 1.0 if isinstance(cost, MaxLoad) else CLOSE, []
+    close = 1.0 if isinstance(cost, MaxLoad) else CLOSE
+    too_few: dict[Lanes, int] = {}  # fewer microbatches never need less memory
     for least_ms, _, lanes, microbatches in hopes:
         if least_ms * close >= search.best_ms or not search.goes_on():
             break
-        found += [search.weigh(cost, split) for split in cut(cost, lanes, microbatches)]
-    return found
+        if microbatches > too_few.get(lanes, 0):
+            if not (splits := cut(cost, lanes, microbatches)):
+                too_few[lanes] = microbatches
+            for split in splits:
+                search.weigh(cost, split)
 
 
 def layouts(cost: StepTime) -> Iterator[Lanes]:

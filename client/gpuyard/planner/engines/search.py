@@ -9,6 +9,7 @@ from gpuyard.planner.cost import Score, Split, StepTime
 
 Progress = Callable[[float, float | None], None]  # the share done, and the best time so far
 TELL_EVERY_S = 0.25
+EMPTY_HANDED = 3  # times the limit, for a search that has nothing to show yet
 
 
 class Found(NamedTuple):
@@ -62,5 +63,6 @@ class Search:
         if self._progress and time.monotonic() - self._told_at >= TELL_EVERY_S:
             self._told_at = time.monotonic()
             self._progress(self._done, self.best_ms if self.best_ms < math.inf else None)
-        self.timed_out = self.best is not None and self.elapsed_s >= self._limit_s
+        patience = 1 if self.best else EMPTY_HANDED
+        self.timed_out = self.elapsed_s >= patience * self._limit_s
         return not self.timed_out
