@@ -1,6 +1,7 @@
 """The one validation of a request for a plan, and of one to run it."""
 
 import shlex
+import sys
 from importlib.util import find_spec
 from typing import Any
 
@@ -13,6 +14,7 @@ from gpuyard.planner import formats, sources
 from gpuyard.planner.errors import PlanError
 from gpuyard.planner.graph import Graph
 from gpuyard.planner.options import ENGINES, RANGES
+from portal.inventory import queries as inventory
 from portal.jobs.fields import Text
 from portal.validation import StrictSerializer
 
@@ -22,6 +24,13 @@ NO_TORCH = "mars needs PyTorch, which this portal lacks. Use `gpuyard plan` on y
 
 def has_torch() -> bool:
     return find_spec("torch") is not None
+
+
+def python(given: str | None) -> str:
+    """For bash. Where the server runs the jobs itself, its own Python is sure to have gpuyard."""
+    if not given and all(node.local for node in inventory.current_nodes()):
+        return shlex.quote(sys.executable)
+    return quoted(given or USUAL_PYTHON)
 
 
 def quoted(path: str) -> str:
@@ -55,7 +64,9 @@ class GraphField(serializers.Field[Any, Any, Any, Any]):
 
 class OnNodes(StrictSerializer):
     workdir = _line("On the nodes, where the model's module is. Default: home.")
-    python = _line("On the nodes; it needs PyTorch and gpuyard. Default: python.")
+    python = _line(
+        "On the nodes; it needs PyTorch and gpuyard. Default: python, or under `up` the portal's."
+    )
     team = _line("Default: your first.", 64)
 
 

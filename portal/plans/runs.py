@@ -50,7 +50,7 @@ def submit(plan: Plan, data: object, idempotency_key: str = "") -> Job:
 
 def _command(values: dict[str, Any], python: str) -> str:
     words = [
-        requests.quoted(values.get("python") or python or requests.USUAL_PYTHON),
+        requests.python(values.get("python") or python),
         "-m gpuyard.planner.torchrun -m gpuyard.planner.train",
         f"--steps {values['steps']} --checkpoint-every {values['checkpoint_every_s']}s",
     ]

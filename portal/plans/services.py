@@ -98,17 +98,10 @@ def _check_limits(user: User) -> None:
 def _profile(user: User, values: dict[str, Any], options: Options) -> Job:
     """The user's code runs in a job, as that user."""
     measures = bool(values.get("measure"))
-    python = requests.quoted(values.get("python") or requests.USUAL_PYTHON)
-    words = [
-        "-m",
-        "gpuyard.planner",
-        "profile",
-        values["model"],
-        "--packed",
-        *["--measure"] * measures,
-    ]
+    python = requests.python(values.get("python"))
+    words = ["profile", values["model"], "--packed", *["--measure"] * measures]
     fields = {
-        "command": f"{python} {shlex.join(words)}",
+        "command": f"{python} -m gpuyard.planner {shlex.join(words)}",
         "name": "profile",
         "workdir": values.get("workdir"),
         "team": values.get("team"),

@@ -1,8 +1,8 @@
 """What the engines share: the best split so far, the seed, the time box and the progress."""
 
 import math
-import time
 from collections.abc import Callable
+from time import monotonic
 from typing import NamedTuple
 
 from gpuyard.planner.cost import Score, Split, StepTime
@@ -40,12 +40,12 @@ class Search:
         self.seed, self.samples, self.timed_out = seed, 0, False
         self.best: Found | None = None
         self._limit_s, self._progress = time_limit_s, progress
-        self._began = self._told_at = time.monotonic()
+        self._began = self._told_at = monotonic()
         self._done = 0.0
 
     @property
     def elapsed_s(self) -> float:
-        return time.monotonic() - self._began
+        return monotonic() - self._began
 
     @property
     def best_ms(self) -> float:
@@ -60,8 +60,8 @@ class Search:
 
     def goes_on(self, done: float = 0.0) -> bool:
         self._done = min(max(self._done, done, self.elapsed_s / self._limit_s), 1.0)
-        if self._progress and time.monotonic() - self._told_at >= TELL_EVERY_S:
-            self._told_at = time.monotonic()
+        if self._progress and monotonic() - self._told_at >= TELL_EVERY_S:
+            self._told_at = monotonic()
             self._progress(self._done, self.best_ms if self.best_ms < math.inf else None)
         patience = 1 if self.best else EMPTY_HANDED
         self.timed_out = self.elapsed_s >= patience * self._limit_s
