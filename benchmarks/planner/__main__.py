@@ -16,12 +16,12 @@ from benchmarks.planner import baselines, cases, pipedream, references
 from gpuyard.planner import engines, hardware, shapes, sources
 from gpuyard.planner.cost import StepTime
 from gpuyard.planner.engines.search import Search
-from gpuyard.planner.options import TIME_LIMITS_S, Options
+from gpuyard.planner.options import Options
 from gpuyard.planner.problem import Problem
 
 Rows = Iterator[tuple[object, ...]]
 SEEDS = (0, 1, 2)
-SMALL_CASES = 100
+SMALL_CASES = 200
 MIXES = {
     "A": ("v100:2:16", "a100:2:40"),
     "B": ("k80:2", "v100:2:16", "p100:2", "a100:2:40"),
@@ -42,7 +42,8 @@ class Stopwatch:
 
 
 def _search(engine: str, cost: StepTime) -> Search:
-    search = Search(0, TIME_LIMITS_S[engine])
+    """No search here has a time limit, so the machine's load changes no result."""
+    search = Search()
     engines.run(engine, cost, search)
     return search
 
@@ -114,7 +115,7 @@ def _mars_row(cost: StepTime, seeds: tuple[int, ...]) -> tuple[object, ...]:
     for pretrain in (True, False):
         found = []
         for seed in seeds:
-            search = Search(seed, TIME_LIMITS_S["mars"])
+            search = Search(seed)
             with Stopwatch() as took:
                 mars.run(cost, search, pretrain)
             found.append(search.best_ms)

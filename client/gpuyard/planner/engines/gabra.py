@@ -6,6 +6,7 @@ the predicted time. It starts from dp's plans, and lets dp recut a few of the ch
 
 import random
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
 from gpuyard.planner.cost import Split, StepTime
 from gpuyard.planner.engines import dp
@@ -15,7 +16,7 @@ POPULATION = 40
 ISLANDS = 4  # populations in turn, since one soon settles on one number of stages
 CHILDREN = 2500  # of each
 CROSSOVER = 0.8
-RECUT_EVERY = 50
+RECUT_EVERY = 50  # or more often in a short chain, where that costs little
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def run(cost: StepTime, search: Search) -> None:
     dp.run(cost, search)
     if len(cost.gpus) == 1 or not any(map(cost.stage_counts, cost.replica_counts())):
         return
-    chance = random.Random(search.seed)
+    chance, every = random.Random(search.seed), min(RECUT_EVERY, cost.chain.size // 4 + 1)
     for number in range(ISLANDS):
         island = _Island(search.best.cost if search.best else cost, search, chance)
         if search.best and number in (0, ISLANDS - 1):
@@ -54,7 +55,7 @@ def run(cost: StepTime, search: Search) -> None:
             if not search.goes_on((number * CHILDREN + child) / (ISLANDS * CHILDREN)):
                 return
             genome = island.stranger() if child < 3 * POPULATION else island.breed()
-            island.admit(genome, recut=child % RECUT_EVERY == RECUT_EVERY - 1)
+            island.admit(genome, recut=child % every == every - 1)
 
 
 class _Island:
@@ -62,13 +63,14 @@ class _Island:
         self._cost, self._search, self._chance = cost, search, chance
         self._members: list[tuple[Found, Genome]] = []  # the fittest first
         self._seen: dict[Split, Found] = {}
+        self._cut = cache(partial(dp.cut, cost))
         self._replica_counts = [r for r in cost.replica_counts() if cost.stage_counts(r)]
 
     def admit(self, genome: Genome, recut: bool = False) -> None:
         cost, split = self._cost, genome.split
         found = self._seen.get(split) or self._search.weigh(cost, split)
         self._seen[split] = found
-        for better in dp.cut(cost, split.lanes, found.score.microbatches) if recut else ():
+        for better in self._cut(split.lanes, found.score.microbatches) if recut else ():
             self.admit(replace(genome, cuts=better.cuts))
         if all(found.score != other.score for other, _ in self._members):  # twins crowd out change
             self._members.append((found, genome))
