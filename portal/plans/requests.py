@@ -2,6 +2,8 @@
 
 import shlex
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
@@ -10,7 +12,7 @@ from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 from rest_framework.serializers import ValidationError
 
-from gpuyard.planner import formats, sources
+from gpuyard.planner import checks, formats, sources
 from gpuyard.planner.errors import PlanError
 from gpuyard.planner.graph import Graph
 from gpuyard.planner.options import ENGINES, RANGES
@@ -38,6 +40,14 @@ def quoted(path: str) -> str:
     return f"~/{shlex.quote(path[2:])}" if path.startswith("~/") else shlex.quote(path)
 
 
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except PlanError as error:
+        raise ValidationError(str(error)) from None
+
+
 def _ranged(name: str, help_text: str, kind: Any = serializers.IntegerField) -> Any:
     low, high = RANGES[name]
     return kind(min_value=low, max_value=high, required=False, allow_null=True, help_text=help_text)
@@ -56,10 +66,8 @@ def _line(help_text: str, max_length: int = 1024) -> Text:
 @extend_schema_field(OpenApiTypes.ANY)
 class GraphField(serializers.Field[Any, Any, Any, Any]):
     def to_internal_value(self, data: Any) -> Graph:
-        try:
+        with _refusing():
             return formats.parse(data)
-        except PlanError as error:
-            raise ValidationError(str(error)) from None
 
 
 class OnNodes(StrictSerializer):
@@ -95,15 +103,12 @@ class PlanRequest(OnNodes):
     time_limit_s = _ranged("time_limit_s", "Of the search.", serializers.FloatField)
 
     def validate_model(self, model: str | None) -> str | None:
-        try:
+        with _refusing():
             return sources.checked_spec(model) if model else None
-        except PlanError as error:
-            raise ValidationError(str(error)) from None
 
     def validate_name(self, name: str | None) -> str | None:
-        if name and not name.isprintable():
-            raise ValidationError("A name is one line, without control characters.")
-        return name
+        with _refusing():
+            return name and checks.text(name, "A name")
 
     def validate_engine(self, engine: str | None) -> str | None:
         if engine == "mars" and not has_torch():

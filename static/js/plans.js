@@ -1,4 +1,4 @@
-// A plan's page: the progress of its search, and then its charts.
+// The planner's pages: the size of an upload, the progress of a search, and a plan's charts.
 const POLL_MS = 600;
 const COLOURS = ["#3b6cf0", "#1fa463", "#a25ae6", "#12a5b8"];
 const SYMBOLS = ["circle", "square", "diamond", "triangle-up"];
@@ -64,6 +64,18 @@ function draw(section, scaling) {
     Plotly.react(plot, traces(scaling, figure, ink), layout, { displayModeBar: false, responsive: true });
   }
 }
+
+// The server would refuse the whole request, and what was typed would be lost.
+document.querySelector("[data-most-bytes]")?.addEventListener("change", ({ target }) => {
+  const most = Number(target.dataset.mostBytes);
+  const isLarge = target.files[0]?.size > most;
+  const limit = `${Math.round(most / 2 ** 20)} MiB`;
+  target.setCustomValidity(isLarge ? `That file is over ${limit}. Plan it with gpuyard plan.` : "");
+  if (isLarge) {
+    target.value = "";
+    target.reportValidity();
+  }
+});
 
 const underWay = document.querySelector("[data-follow]");
 if (underWay) follow(underWay);

@@ -124,8 +124,9 @@ def perceptron(**more):
 
 
 def shuffled():
-    """Several batches in an epoch, and AdamW."""
-    return perceptron(batch_size=4)
+    """Several batches in an epoch, and an optimizer that picks its own parameters."""
+    training = perceptron(batch_size=4)
+    return replace(training, optimizer=lambda _: torch.optim.AdamW(training.model.parameters()))
 
 
 def gentle():

@@ -1,6 +1,7 @@
 """Graph and plan files, through the command."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -35,7 +36,7 @@ PARTITIONING = {
     ],
     "edges": [{"sourceId": n, "destId": n + 1, "cost": 0.25} for n in (1, 2, 3)],
 }
-OWN = chain(2, 4, 6).to_json()
+OWN = chain(2, 4, 6).to_json() | {"name": "mod\xe8le\xa0\U0001f468\u200d\U0001f3a8"}
 SAVED = {
     "as it is": str.encode,
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
@@ -160,6 +161,8 @@ for words in ("vit-micro --engine gabra", "vit-micro --engine mars", "train:buil
 
 
 def test_without_pytorch_dp_and_gabra_work_and_the_rest_says_what_to_install():
-    done = subprocess.run([sys.executable, "-c", WITHOUT_TORCH], capture_output=True, text=True)
+    command, env = [sys.executable, "-c", WITHOUT_TORCH], os.environ | {"PYTHONIOENCODING": "ascii"}
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert "Predicted by gabra" in done.stdout, done.stderr
+    assert "Traceback" not in done.stderr
     assert done.stderr.count("pip install torch") == 2

@@ -38,7 +38,7 @@ def test_frozen_weights_the_optimizers_state_and_reuse_are_seen():
         "frozen.weight",
         "frozen.bias",
     ]
-    assert graph.optimizer_copies == 1
+    assert (graph.optimizer_copies, profiled("shuffled").optimizer_copies) == (1, 2)
     assert [node.id for node in graph.nodes if "twice.weight" in node.weights] == [
         "twice",
         "twice#2",

@@ -87,9 +87,10 @@ def test_a_checkpoint_resumes_under_another_plan_as_if_nothing_had_happened(trai
     from gpuyard.planner.pytorch.batches import Batches
 
     train("shuffled", 3, stages=2, replicas=1, microbatches=2)
-    assert "Resumed at step 3" in train("shuffled", 6, 1, 2, 1, ranks=3)  # one rank is idle
+    assert "Resumed at step 3" in train("shuffled", 5, 1, 2, 1, ranks=3)  # one rank is idle
+    assert "Resumed at step 5" in train("shuffled", 6, stages=2, replicas=1, microbatches=1)
     training = built("shuffled")
-    optimizer = torch.optim.AdamW(training.model.parameters(), 3e-4)
+    optimizer = training.optimizer(None)
     for step in range(6):
         gradients(training, Batches(training.data(), 4, seed=0)[step])
         optimizer.step()
@@ -133,6 +134,21 @@ def test_the_asynchronous_mode_converges(train, tmp_path):
     assert training.loss(training.model(images), labels) > 2
     training.model.load_state_dict(load_weights(tmp_path / "saved"))
     assert training.loss(training.model(images), labels) < 0.2
+
+
+def test_a_job_plans_for_itself_if_it_has_no_plan_or_its_model_has_changed(train, tmp_path):
+    train("untraceable", 1, stages=2, replicas=1, microbatches=2)
+    plan, spec = tmp_path / "plan.json", "tests.planner.models:vit"
+    plan.write_text(json.dumps(json.loads(plan.read_text()) | {"model": spec}))
+    for source, words in ((spec, "Plan: 1 stage"), (plan, "so it is profiled again")):
+        saved = tmp_path / words
+        flags = ["--steps", 1, "--checkpoints", saved, "--data-workers", 1]
+        code, output = launch(2, [source, *flags], tmp_path / "log")
+        assert (code, words in output) == (0, True), output
+        training = built("vit")
+        gradients(training)
+        training.optimizer(training.model.parameters()).step()
+        assert_same(saved, training.model)
 
 
 def test_a_loss_that_is_no_number_stops_the_job_before_it_spoils_a_checkpoint(train, tmp_path):

@@ -49,6 +49,10 @@ def test_a_planned_job_is_preempted_and_resumes_on_other_gpus(new_site):
 def test_a_researcher_plans_their_own_code_in_the_browser_and_runs_it(site, open_page, tmp_path):
     page = open_page(site, viewport={"width": 390, "height": 800})
     page.goto("/plans/")
+    page.get_by_label("A graph file").check()
+    upload = page.get_by_label("Graph file", exact=True)
+    upload.set_input_files({"name": "g.json", "mimeType": "text/plain", "buffer": bytes(4 << 20)})
+    assert "over 4 MiB" in upload.evaluate("field => field.validationMessage")
     page.get_by_label("My code").check()
     page.get_by_label("Factory").fill("gpt2:build")
     page.get_by_label("Working folder").fill(str(ROOT / "examples" / "planner"))

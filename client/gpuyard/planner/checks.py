@@ -12,6 +12,7 @@ T = TypeVar("T")
 LARGEST = 1e24
 MAX_TEXT = 1000
 MAX_COUNT = 1 << 20
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _MODEL = re.compile(r"[\w./~][\w./~ +-]*(:[A-Za-z_][\w.]*)?")
 
 
@@ -33,7 +34,7 @@ def count(value: Any, what: str) -> int:
 
 
 def text(value: Any, what: str) -> str:
-    if not isinstance(value, str) or len(value) > MAX_TEXT or not value.isprintable():
+    if not isinstance(value, str) or len(value) > MAX_TEXT or _CONTROL.search(value):
         raise _refuse(value, what, f"one line of up to {MAX_TEXT:,} characters")
     return value
 

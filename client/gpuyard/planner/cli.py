@@ -13,7 +13,7 @@ from gpuyard import config, units
 from gpuyard.client import Client
 from gpuyard.errors import GpuyardError, UnreachableError
 from gpuyard.planner import display, handover, hardware, remote, sources
-from gpuyard.planner.errors import PlanError, require
+from gpuyard.planner.errors import PlanError
 from gpuyard.planner.graph import Graph
 from gpuyard.planner.hardware import Gpu
 from gpuyard.planner.options import ENGINES, OBJECTIVES, Options
@@ -21,6 +21,7 @@ from gpuyard.planner.options import ENGINES, OBJECTIVES, Options
 Command = Callable[..., None]
 USUAL_NODE = 8  # GPUs, where there is no cluster to ask
 
+NO_CLUSTER = "No cluster was asked. Sign in, or name its nodes with --node."
 SUBMITTED = (
     *("steps", "checkpoints", "checkpoint_every_s", "time_limit_s", "memory_mib"),
     *("python", "name", "team"),
@@ -191,7 +192,6 @@ def _in_portal(client: Client, graph: Graph, options: Options) -> dict[str, Any]
 
 
 def _here(graph: Graph, options: Options, nodes: tuple[str, ...], scaling: bool) -> dict[str, Any]:
-    require("numpy", "Planning")
     from gpuyard.planner import planning
 
     cluster, notes = hardware.from_specs(nodes), list[str]()
@@ -199,9 +199,7 @@ def _here(graph: Graph, options: Options, nodes: tuple[str, ...], scaling: bool)
         cluster = _cluster()
     if not cluster:
         cluster = _imagined(graph, options)
-        notes += ["No cluster was asked. Sign in, or name its nodes with --node."] * (
-            options.objective == "step-time"
-        )
+        notes = [NO_CLUSTER] if options.objective == "step-time" else []
     with display.progress() as tell:
         found = planning.make(graph, cluster, options, tell)
         found = planning.with_outlook(found, graph, cluster, options) if scaling else found

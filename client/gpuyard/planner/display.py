@@ -1,5 +1,6 @@
 """A plan in the terminal."""
 
+import io
 import sys
 import time
 from collections import Counter
@@ -19,6 +20,8 @@ QUIET_S = 5.0  # between lines of progress, where stderr is no terminal
 
 
 def plan(found: dict[str, Any]) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # for a terminal that has only ASCII
     what = "a step" if found["objective"] == "step-time" else "on the busiest GPU"
     click.echo(f"{found['name']}: {shape_of(found)}, on {found['hardware']}")
     click.echo(

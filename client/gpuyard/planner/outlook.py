@@ -43,8 +43,9 @@ def speeds(problem: Problem, cluster: Sequence[Gpu], plan: Plan) -> Iterator[Spe
     ]
     for pool in choices if len({gpu.kind for gpu in own}) == 1 else [own, *choices]:
         types, memory = {gpu.type for gpu in pool}, min(gpu.memory_bytes for gpu in pool)
+        is_own = {gpu.kind for gpu in pool} == {gpu.kind for gpu in own}  # then it is known to fit
         for tier, placed in pools.by_tier(pool).items():
-            ms = problem.quick_ms(placed) or (plan.predicted_ms if pool is own else None)
+            ms = problem.quick_ms(placed) or (plan.predicted_ms if is_own else None)
             yield Speed(pool[0].type if len(types) == 1 else "", memory / GIB, tier, ms)
 
 

@@ -5,6 +5,7 @@ from pathlib import PurePath
 from typing import Any
 
 from django import forms
+from django.conf import settings
 
 from gpuyard import units
 from gpuyard.planner import formats, shapes
@@ -22,6 +23,7 @@ ENGINES = {
     "gabra": "gabra: genetic algorithm",
     "mars": "mars: reinforcement learning",
 }
+OTHER_FIELDS_BYTES = 16 << 10
 SOURCES = {"shape": "A built-in shape", "file": "A graph file", "code": "My code"}
 FINE_POINTS = (
     "stages",
@@ -68,7 +70,8 @@ class PlanForm(_OnNodes):
     graph = forms.FileField(
         label="Graph file",
         required=False,
-        help_text="From <code>gpuyard profile</code>, PipeDream or dnn-partitioning. Up to 4 MiB.",
+        help_text="From <code>gpuyard profile</code>, PipeDream or dnn-partitioning.",
+        widget=forms.FileInput({"data-most-bytes": settings.MAX_BODY_BYTES - OTHER_FIELDS_BYTES}),
     )
     model = Parsed(
         str, "train:build", label="Factory", help_text="module:function. A job traces it."

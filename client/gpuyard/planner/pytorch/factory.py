@@ -115,9 +115,14 @@ def each(change: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def make_optimizer(training: Training, parameters: list[Any]) -> Any:
-    if training.optimizer:
-        return training.optimizer(parameters)
-    return torch.optim.AdamW(parameters, LEARNING_RATE, fused=parameters[0].is_cuda or None)
+    """Over these alone, even if the factory's groups name all of its model's."""
+    if not training.optimizer:
+        return torch.optim.AdamW(parameters, LEARNING_RATE, fused=parameters[0].is_cuda or None)
+    optimizer, own = training.optimizer(parameters), set(map(id, parameters))
+    for group in optimizer.param_groups:
+        group["params"] = [parameter for parameter in group["params"] if id(parameter) in own]
+        group.pop("param_names", None)
+    return optimizer
 
 
 class Objective(nn.Module):  # type: ignore[misc]

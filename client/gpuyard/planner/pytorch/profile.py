@@ -166,6 +166,8 @@ def _optimizer_copies(training: Training) -> float:
     weight.grad = torch.ones_like(weight)
     try:
         optimizer = factory.make_optimizer(training, [weight])
+        if not any(group["params"] for group in optimizer.param_groups):
+            optimizer.param_groups[0]["params"] = [weight]
         optimizer.step()
     except Exception:
         return 2.0
