@@ -82,7 +82,6 @@ def test_clipping_schedules_and_odd_weights_behave_as_in_one_process(train, tmp_
 
 
 def test_a_checkpoint_resumes_under_another_plan_as_if_nothing_had_happened(train, tmp_path):
-    import torch
 
     from gpuyard.planner.pytorch.batches import Batches
 

@@ -176,7 +176,7 @@ def test_a_bad_request_is_refused_by_field_and_stores_nothing(lab):
     for request, field in REFUSED:
         answer = api.post(PLANS, {"gpus": 2, **request})
         assert (answer.status_code, list(answer.json())) == (400, [field]), request
-    assert not (Plan.objects.exists() or Job.objects.exists())
+    assert Plan.objects.count() == Job.objects.count() == 0
 
 
 def test_a_refused_form_keeps_what_was_typed(lab):
