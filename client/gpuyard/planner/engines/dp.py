@@ -69,11 +69,11 @@ def orders(
         yield blocks.shuffled(kept or [0] * blocks.count, chance)
 
 
-def over_layouts(cost: StepTime, search: Search) -> None:
+def over_layouts(cost: StepTime, search: Search, order: Sequence[int] = ()) -> None:
     """Work out the layouts, the most hopeful first, until the rest cannot win."""
     hopes = sorted(
         (least_ms, len(lanes), lanes, microbatches)
-        for lanes in layouts(cost)
+        for lanes in layouts(cost, order)
         for microbatches, least_ms in cost.least_ms(lanes).items()
     )
     close = 1.0 if isinstance(cost, MaxLoad) else CLOSE
@@ -88,14 +88,14 @@ def over_layouts(cost: StepTime, search: Search) -> None:
                 search.weigh(cost, split)
 
 
-def layouts(cost: StepTime) -> Iterator[Lanes]:
+def layouts(cost: StepTime, order: Sequence[int] = ()) -> Iterator[Lanes]:
     """Replicas side by side, and where links differ, also whole pipelines side by side."""
     uniform = len(set(cost.gpus)) == 1
     for replicas in cost.replica_counts():
         counts = cost.stage_counts(replicas)
         for stages in counts:
             if stages in DEPTHS or stages == counts[-1] or isinstance(cost, MaxLoad):
-                used = range(stages * replicas)
+                used = (order or range(len(cost.gpus)))[: stages * replicas]
                 yield in_lanes(used, replicas)
                 if not uniform and stages > 1 and replicas > 1:
                     yield tuple(tuple(used[stage::stages]) for stage in range(stages))

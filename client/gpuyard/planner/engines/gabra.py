@@ -1,7 +1,8 @@
 """A genetic algorithm after GABRA: which GPU takes which stage, and where the cuts then fall.
 
 Roulette selection, midpoint crossover and inversion; a child replaces the worst. The fitness is
-the predicted time. It starts from dp's plans, and lets dp recut a few of the children.
+the predicted time. It starts from dp's plans for the GPUs as given and by speed, and lets dp recut
+some of the children.
 """
 
 import random
@@ -46,6 +47,9 @@ def run(cost: StepTime, search: Search) -> None:
     dp.run(cost, search)
     if len(cost.gpus) == 1 or not any(map(cost.stage_counts, cost.replica_counts())):
         return
+    by_speed = sorted(range(len(cost.gpus)), key=lambda n: cost.work_ms[cost.kind_of((n,)), -1])
+    for order in (by_speed, by_speed[::-1]) if len(cost.types) > 1 else ():
+        dp.over_layouts(search.best.cost if search.best else cost, search, order)
     chance, every = random.Random(search.seed), min(RECUT_EVERY, cost.chain.size // 4 + 1)
     for number in range(ISLANDS):
         island = _Island(search.best.cost if search.best else cost, search, chance)
