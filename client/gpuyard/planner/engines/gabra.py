@@ -14,7 +14,9 @@ from gpuyard.planner.engines import dp
 from gpuyard.planner.engines.search import Found, Search
 
 POPULATION = 40
-ISLANDS = 4  # populations in turn, since one soon settles on one number of stages
+# Populations in turn. One soon settles on one shape, so all but the first and the last are each
+# kept to one number of replicas.
+ISLANDS = 5
 CHILDREN = 2500  # of each
 CROSSOVER = 0.8
 RECUT_EVERY = 50  # or more often in a short chain, where that costs little
@@ -45,30 +47,37 @@ class Genome:
 
 def run(cost: StepTime, search: Search) -> None:
     dp.run(cost, search)
-    if len(cost.gpus) == 1 or not any(map(cost.stage_counts, cost.replica_counts())):
+    counts = ranked = [r for r in cost.replica_counts() if cost.stage_counts(r)]
+    if len(cost.gpus) == 1 or not counts:
         return
     by_speed = sorted(range(len(cost.gpus)), key=lambda n: cost.work_ms[cost.kind_of((n,)), -1])
     for order in (by_speed, by_speed[::-1]) if len(cost.types) > 1 else ():
         dp.over_layouts(search.best.cost if search.best else cost, search, order)
     chance, every = random.Random(search.seed), min(RECUT_EVERY, cost.chain.size // 4 + 1)
     for number in range(ISLANDS):
-        island = _Island(search.best.cost if search.best else cost, search, chance)
-        if search.best and number in (0, ISLANDS - 1):
+        is_open = number in (0, ISLANDS - 1)
+        widths = counts if is_open else [ranked[(number - 1) % len(ranked)]]
+        island = _Island(search.best.cost if search.best else cost, search, chance, widths)
+        if search.best and is_open:
             island.admit(Genome.of(search.best))
         for child in range(CHILDREN):
             if not search.goes_on((number * CHILDREN + child) / (ISLANDS * CHILDREN)):
                 return
             genome = island.stranger() if child < 3 * POPULATION else island.breed()
             island.admit(genome, recut=child % every == every - 1)
+        if number == 0:
+            ranked = island.replica_counts_by_promise()
 
 
 class _Island:
-    def __init__(self, cost: StepTime, search: Search, chance: random.Random) -> None:
+    def __init__(
+        self, cost: StepTime, search: Search, chance: random.Random, replica_counts: list[int]
+    ) -> None:
         self._cost, self._search, self._chance = cost, search, chance
         self._members: list[tuple[Found, Genome]] = []  # the fittest first
         self._seen: dict[Split, Found] = {}
         self._cut = cache(partial(dp.cut, cost))
-        self._replica_counts = [r for r in cost.replica_counts() if cost.stage_counts(r)]
+        self._replica_counts = replica_counts
 
     def admit(self, genome: Genome, recut: bool = False) -> None:
         cost, split = self._cost, genome.split
@@ -80,6 +89,10 @@ class _Island:
             self._members.append((found, genome))
             self._members.sort(key=lambda member: member[0].score)
             del self._members[POPULATION:]
+
+    def replica_counts_by_promise(self) -> list[int]:
+        tried = sorted(self._seen.values(), key=lambda found: found.score)
+        return list(dict.fromkeys(len(found.split.lanes[0]) for found in tried))
 
     def stranger(self) -> Genome:
         """Half of them keep alike GPUs together, as good plans mostly do."""
