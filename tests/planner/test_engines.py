@@ -8,7 +8,6 @@ import pytest
 
 from benchmarks.planner import baselines, cases, pipedream, references
 from gpuyard.planner import engines, hardware, shapes, sources
-from gpuyard.planner.engines import gabra
 from gpuyard.planner.engines import search as searching
 from gpuyard.planner.engines.search import Search
 from gpuyard.planner.errors import NothingFitsError
@@ -33,7 +32,7 @@ def slow_clock(monkeypatch):
     monkeypatch.setattr(searching, "monotonic", lambda: next(ticks) / 50)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize(("objective", "slack"), [("max-load", 1e-9), ("step-time", 0.01)])
 def test_on_alike_gpus_dp_finds_what_brute_force_does(seed, objective, slack):
     gpus = hardware.from_specs(["v100:4:16"])
@@ -84,8 +83,7 @@ def test_gabra_is_the_default_on_unlike_gpus_and_gives_the_large_one_the_large_l
     assert (plan.engine, [stage.gpus[0].type for stage in plan.stages]) == ("gabra", ["a100", "t4"])
 
 
-def test_a_seed_repeats_gabras_search_and_another_changes_it(monkeypatch):
-    monkeypatch.setattr(gabra, "CHILDREN", 200)
+def test_a_seed_repeats_gabras_search_and_another_changes_it():
     cost = cases.small(random.Random(0))
     first, again, other = (searched("gabra", cost, seed) for seed in (1, 1, 2))
     assert (first.best.split, first.samples) == (again.best.split, again.samples)

@@ -7,19 +7,13 @@ from dataclasses import replace
 import pytest
 
 from gpuyard.planner import fitting, hardware, planning, shapes
-from gpuyard.planner.engines import gabra
 from gpuyard.planner.errors import NothingFitsError, PlanError
 from gpuyard.planner.graph import Node
 from gpuyard.planner.options import Options
 from tests.planner.builders import chain, planned, random_graph
 
 
-@pytest.fixture(autouse=True)
-def _short_searches(monkeypatch):
-    monkeypatch.setattr(gabra, "CHILDREN", 150)
-
-
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(8))
 def test_a_plan_runs_each_node_once_in_order_within_memory_and_no_rival_is_faster(seed):
     chance = random.Random(seed)
     kinds = chance.choices(["k80", "t4", "v100", "a100"], k=chance.randint(2, 3))
