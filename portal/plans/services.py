@@ -14,6 +14,7 @@ from gpuyard.planner import shapes
 from gpuyard.planner.graph import Graph
 from gpuyard.planner.options import OptionError, Options
 from portal.accounts.models import User
+from portal.audit.services import record
 from portal.jobs import services as jobs
 from portal.jobs.models import Job
 from portal.plans import cluster, requests
@@ -118,4 +119,6 @@ def delete(plan: Plan, by: User) -> None:
     """Its search stops. Jobs that train it go on."""
     if plan.profile_job:
         jobs.cancel(plan.profile_job, by)
+    if by != plan.owner:
+        record("plan", str(plan.pk), {"owner": plan.owner.username}, {})
     plan.delete()

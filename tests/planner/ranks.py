@@ -22,6 +22,7 @@ _forks.set_forkserver_preload(
 def _rank(words, env, log):
     from gpuyard.planner import train
 
+    multiprocessing.set_start_method("fork", force=True)  # for data workers, as under torchrun
     os.environ.update(env)
     os.chdir(ROOT)
     output = os.open(log, os.O_WRONLY | os.O_APPEND)

@@ -121,11 +121,13 @@ def test_a_factory_is_profiled_by_a_job_whose_output_holds_the_graph_or_the_caus
     assert "Cannot import train" in searched(bad).error
 
 
-def test_deleting_a_plan_cancels_the_job_that_profiles_it(lab):
+def test_deleting_a_plan_cancels_the_job_that_profiles_it_and_an_admins_doing_is_recorded(lab):
     lab.agent()
     plan = ask(lab, model="train:build")
-    lab.api().delete(f"{PLANS}{plan.pk}/")
+    lab.api(lab.admin).delete(f"{PLANS}{plan.pk}/")
     assert Job.objects.get().state == "cancelled"
+    [entry] = lab.api(lab.admin).get("/api/v1/audit/?kind=plan").json()["results"]
+    assert (entry["actor"], entry["action"]) == ("admin", "deleted")
 
 
 def test_users_take_turns_and_a_search_that_goes_silent_is_tried_once_more(lab):
