@@ -1,0 +1,140 @@
+"""A plan as users see it and save it. Every time in it is a prediction."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from gpuyard.planner import checks
+from gpuyard.planner.errors import PlanError
+from gpuyard.planner.formats import PLAN_FORMAT, PLAN_VERSION
+from gpuyard.planner.graph import MAX_NODES, Id
+from gpuyard.planner.hardware import MAX_GPUS, Gpu
+from gpuyard.planner.options import Options
+
+TIMES = "\N{MULTIPLICATION SIGN}"
+TIERS = ("node", "rack", "network")
+RIVALS = {"plan": "This plan", "data-parallel": "Data parallel", "one-gpu": "One GPU"}
+
+
+@dataclass(frozen=True)
+class Stage:
+    nodes: tuple[Id, ...]
+    replicas: int
+    gpus: tuple[Gpu, ...]  # one for each replica
+    forward_ms: float  # of one microbatch, with its transfers
+    backward_ms: float
+    sync_ms: float
+    update_ms: float
+    memory_bytes: dict[str, int]  # on each GPU: weights, gradients, optimizer, activations, total
+    usable_bytes: int
+
+
+@dataclass(frozen=True)
+class Rival:
+    name: str  # "plan", "data-parallel" or "one-gpu"
+    gpus: int
+    predicted_ms: float | None  # None: it does not fit
+    memory_bytes: int  # on its fullest GPU
+
+
+@dataclass(frozen=True)
+class Point:
+    """The best that dp finds on so many GPUs of one kind."""
+
+    gpus: int
+    gpu_type: str
+    gpu_memory_gib: float
+    in_cluster: bool
+    predicted_ms: float | None
+    data_parallel_ms: float | None
+    data_parallel_gpus: int
+    gpus_used: int | None
+    shape: str | None
+
+
+@dataclass(frozen=True)
+class Speed:
+    """On the plan's number of GPUs, for the scheduler."""
+
+    gpu_type: str  # "" for a mix
+    gpu_memory_gib: float
+    tier: str  # "node", "rack" or "network"
+    predicted_ms: float | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    model: str | None  # what builds it, if it can be trained
+    engine: str
+    objective: str
+    predicted_ms: float
+    gpus: int  # that it uses
+    hardware: str
+    batch_size: int
+    microbatches: int
+    schedule: str
+    stages: tuple[Stage, ...]
+    comparison: tuple[Rival, ...]
+    winner: str
+    verdict: str
+    notes: tuple[str, ...]
+    search: dict[str, Any]
+    options: dict[str, Any]
+    scaling: tuple[Point, ...] = ()
+    speeds: tuple[Speed, ...] = ()
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": PLAN_FORMAT, "version": PLAN_VERSION, **asdict(self)}
+
+
+def checked(document: Any) -> dict[str, Any]:
+    """A saved plan, if a job can follow it."""
+    body = checks.versioned(document, PLAN_FORMAT, PLAN_VERSION)
+    if Options.of(checks.table(body.get("options"), "options")).objective != "step-time":
+        raise PlanError("Only a plan for the objective step-time can be trained.")
+    checks.number(body.get("predicted_ms"), "predicted_ms")
+    checks.text(body.get("hardware"), "hardware")
+    batch, parts = (checks.count(body.get(name), name) for name in ("batch_size", "microbatches"))
+    stages = checks.items(body.get("stages"), "stages", MAX_GPUS)
+    widths = {_replicas(stage, f"Stage {number}") for number, stage in enumerate(stages, 1)}
+    if len(widths) > 1 or any(batch % (parts * replicas) for replicas in widths):
+        raise PlanError(
+            "Each stage needs as many GPUs, and the batch must divide by replicas times "
+            "microbatches."
+        )
+    return body
+
+
+def _replicas(value: Any, what: str) -> int:
+    stage = checks.table(value, what)
+    for name in ("weights", "total"):
+        held = checks.table(stage.get("memory_bytes"), f"{what}: memory_bytes")
+        checks.number(held.get(name), f"{what}: {name}")
+    gpus = checks.items(stage.get("gpus"), f"{what}: gpus", MAX_GPUS)
+    for gpu in gpus:
+        checks.record(Gpu, gpu, f"{what}: a GPU")
+    nodes = checks.items(stage.get("nodes"), f"{what}: nodes", MAX_NODES)
+    if not nodes or len(gpus) != checks.count(stage.get("replicas"), f"{what}: replicas"):
+        raise PlanError(f"{what} needs nodes, and a GPU for each replica.")
+    return len(gpus)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"
+
+
+def shape(stages: int, replicas: int, microbatches: int) -> str:
+    parts = counted(stages, "stage"), counted(replicas, "replica")
+    return f"{f' {TIMES} '.join(parts)}, {counted(microbatches, 'microbatch')}"
+
+
+def shape_of(plan: dict[str, Any]) -> str:
+    return shape(len(plan["stages"]), plan["stages"][0]["replicas"], plan["microbatches"])
+
+
+def time_text(ms: float) -> str:
+    return (
+        f"{ms / 1000:,.2f} s" if ms >= 10_000 else f"{ms:,.0f} ms" if ms >= 1000 else f"{ms:.4g} ms"
+    )
