@@ -53,6 +53,7 @@ INSTALLED_APPS = [
     "portal.web",
     "portal.interactive",
     "portal.whatif",
+    "portal.plans",
     "portal.forecast",
     "portal.control",
     "portal.health",

@@ -33,6 +33,7 @@ NEEDS = {
     "root": (lambda: os.geteuid() == 0 and Path("/sys/fs/cgroup").is_dir(), "root, and cgroups"),
     "services": (lambda: shutil.which("redis-server"), "PostgreSQL and Redis"),
     "ssh": (lambda: shutil.which("ssh") and shutil.which("sshd", path=SBIN_PATH), "OpenSSH"),
+    "transformers": (lambda: find_spec("transformers"), "Hugging Face's transformers"),
     "torch": (lambda: find_spec("torch"), "PyTorch (.venv/bin/pip install torch)"),
 }
 

@@ -20,6 +20,7 @@ from portal.slurm.models import SlurmName
 from portal.telemetry.logs import outputs_of
 from portal.whatif import changes
 from tests.agents.test_archives import archive
+from tests.portal import test_plans_access
 from tests.portal.conftest import body
 
 SECRET = "s3cr3t"
@@ -216,10 +217,13 @@ def ask(lab, who, method, path, data=None):
     return getattr(client, method.lower())(f"/{path}", data, headers={"Accept-Encoding": "gzip"})
 
 
-@pytest.mark.parametrize(
-    ("method", "path", "data", "allowed"), ROUTES, ids=[f"{r[0]} /{r[1]}" for r in ROUTES]
-)
-def test_a_route_lets_in_exactly_who_it_should(lab, names, method, path, data, allowed):
+def test_a_route_lets_in_exactly_who_it_should(lab, names, subtests):
+    for method, path, data, allowed in ROUTES:
+        with subtests.test(f"{method} /{path}"):
+            assert_who_gets_in(lab, names, method, path, data, allowed)
+
+
+def assert_who_gets_in(lab, names, method, path, data, allowed):
     for who in sorted(EVERYONE):
         with transaction.atomic():
             response = ask(lab, who, method, path.format(**names), data)
@@ -247,7 +251,7 @@ def test_the_table_above_has_every_route():
             )
 
     fill = defaultdict(lambda: 1, plotly=reverse("plotly")[1:])
-    listed = [*(path for _, path, _, _ in ROUTES), *TESTED_APART]
+    listed = [*(path for _, path, _, _ in ROUTES), *TESTED_APART, *test_plans_access.PATHS]
     paths = [f"/{path.format_map(fill).removeprefix('/').partition('?')[0]}" for path in listed]
     assert set(views(get_resolver().url_patterns)) == {resolve(path).func for path in paths}
 
