@@ -127,7 +127,7 @@ def _run(state_dir: Path) -> None:
             url=identity["url"],
             token=identity["token"],
             state_dir=state_dir,
-            rules=Rules(identity["name"], cgroups.probe()),
+            rules=Rules(identity["name"], cgroups.probe(), runtimes=host.runtimes()),
             cpus=identity["cpus"] or host.cpus(),
             memory_mib=(identity["memory_gib"] or 0) << 10 or host.memory_mib(),
             address=identity["address"],

@@ -52,7 +52,7 @@ class Agent:
         rules = settings.rules
         if backend.simulated:  # there are no device files to hide
             parents = {what: path for what, path in rules.cgroup_parents.items() if what != "gpus"}
-            rules = replace(rules, cgroup_parents=parents)
+            rules = replace(rules, cgroup_parents=parents, simulated=True)
         self._enforced = tuple(rules.cgroup_parents)
         folder = settings.state_dir
         snapshots = Snapshots(folder / "snapshots", settings.url, settings.token, self._on_arrival)
@@ -189,7 +189,7 @@ class Agent:
             problem=self._reading.problem,
             ephemeral_ports=host.ephemeral_ports(),
             busy_ports=host.busy_ports(),
-            features=protocol.FEATURES,
+            features=settings.rules.features,
         )
 
 

@@ -1,10 +1,13 @@
 """What the machine has, apart from GPUs."""
 
 import os
+import shutil
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from agents.protocol import RENDEZVOUS_PORTS
+from agents.runtimes import RUNTIMES
 
 SYSTEM_MEMORY_SHARE = 0.05  # never offered to jobs
 
@@ -16,6 +19,11 @@ def cpus() -> int:
 def memory_mib() -> int:
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return int(total * (1 - SYSTEM_MEMORY_SHARE)) >> 20
+
+
+def runtimes(names: Iterable[str] = RUNTIMES) -> dict[str, str]:
+    """The container runtimes on the PATH, with their programs. The first is preferred."""
+    return {name: str(Path(found).resolve()) for name in names if (found := shutil.which(name))}
 
 
 def ephemeral_ports() -> tuple[int, int]:

@@ -63,6 +63,7 @@ class Order:
     snapshot: str = ""  # the archive to run in
     outputs: list[str] = field(default_factory=list)
     outputs_cap_bytes: int = 0
+    container: dict[str, Any] = field(default_factory=dict)  # see orders.py
 
     @property
     def only_serves_srun(self) -> bool:

@@ -5,6 +5,7 @@ import os
 import pwd
 import signal
 import termios
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +13,8 @@ from typing import NoReturn
 
 from agents.cgroups import Cgroup
 from agents.journal import LaunchError, Order, Record
+from agents.runtimes import RUNTIMES
+from agents.runtimes.base import ENTERED, Runtime
 
 CODE = "code"  # in the scratch folder, where a snapshot is unpacked
 COLLECT_WITHIN_S = 900
@@ -30,14 +33,29 @@ def launch(order: Order, cgroup: Cgroup, record: Record) -> tuple[int, int]:
 
 
 def start_shell(order: Order, cgroup: Cgroup, command: str, term: str, streams: list[int]) -> int:
+    return _spawn(lambda: _become_shell(order, cgroup, command, term, streams), streams[2])
+
+
+def start_removing_container(order: Order) -> int:
+    def remove() -> None:
+        account = _switch_account(order.account)
+        runtime = _runtime(order, account)
+        if argv := runtime.remove():
+            env = runtime.own_environment(_environment(order, account, Path("/")))
+            _execute(argv, env, [os.open(os.devnull, os.O_RDWR)] * 3)
+
+    return _spawn(remove, errors=2)
+
+
+def _spawn(become: Callable[[], None], errors: int) -> int:
     """Its process id. This waits for nothing: the job could stall the child, and us with it."""
     pid = os.fork()
     if pid == 0:
         try:
             try:
-                _become_shell(order, cgroup, command, term, streams)
+                become()
             except Exception as error:
-                os.write(streams[2], f"{error}\n".encode(errors="replace"))
+                os.write(errors, f"{error}\n".encode(errors="replace"))
         finally:
             os._exit(126)
     return pid
@@ -103,8 +121,12 @@ def _become_job(order: Order, cgroup: Cgroup, record: Record, output: int) -> No
     Path(order.scratch).mkdir(mode=0o700)
     if order.snapshot:
         archives.unpack(snapshot, Path(order.scratch, CODE))
-    env = _environment(order, account, _enter(order, account.pw_dir))
+    env = _environment(order, account, workdir := _enter(order, account.pw_dir))
     argv, streams = _argv(order), (output, output)
+    if order.container:
+        runtime = _runtime(order, account)
+        runtime.prepare(env, workdir)
+        argv, env = runtime.run(workdir) + runtime.inside(argv), runtime.own_environment(env)
     if order.batch:
         batch.install(order, sources, env)
         if order.only_serves_srun:
@@ -117,6 +139,8 @@ def _become_job(order: Order, cgroup: Cgroup, record: Record, output: int) -> No
 def _become_shell(
     order: Order, cgroup: Cgroup, command: str, term: str, streams: list[int]
 ) -> NoReturn:
+    _reset_signals()
+    _let_go_of_the_supervisors_files(streams)
     cgroup.join()
     os.setsid()
     if os.isatty(streams[0]):
@@ -126,21 +150,49 @@ def _become_shell(
             os.fchown(stream, pwd.getpwnam(order.account).pw_uid, -1)
     account = _switch_account(order.account)
     os.umask(0o022)
-    env = _environment(order, account, _enter(order, account.pw_dir))
-    own = _bash() if Path(env["SHELL"]).name in ("nologin", "false") else env["SHELL"]
-    argv = [_bash(), "-c", "--", command] if command else [own]
-    _execute(argv, env | ({"TERM": term} if term else {}), streams)
+    env = _environment(order, account, workdir := _enter(order, account.pw_dir))
+    env |= {"TERM": term} if term else {}
+    has_own = not order.container and Path(env["SHELL"]).name not in ("nologin", "false")
+    own = env["SHELL"] if has_own else _bash(order)
+    argv = [_bash(order), "-c", "--", command] if command else [own]
+    if order.container:
+        while not Path(order.scratch, ENTERED).exists():  # its image is still being pulled
+            time.sleep(0.1)
+        runtime = _runtime(order, account)
+        argv = runtime.enter(workdir, os.isatty(streams[0])) + runtime.inside(argv)
+        env = runtime.own_environment(env)
+    _execute(argv, env, streams)
+
+
+def _let_go_of_the_supervisors_files(kept: list[int]) -> None:
+    """As exec would. Its lock says that it lives, and its other shells wait for their ends."""
+    for descriptor in {int(path.name) for path in Path("/proc/self/fd").iterdir()} - {
+        0,
+        1,
+        2,
+        *kept,
+    }:
+        with suppress(OSError):
+            os.close(descriptor)
+
+
+def _runtime(order: Order, account: pwd.struct_passwd) -> Runtime:
+    return RUNTIMES[order.container["runtime"]](order, account.pw_dir)
 
 
 def _execute(argv: list[str], env: dict[str, str], streams: Sequence[int]) -> NoReturn:
     for target, source in enumerate(streams):
         os.dup2(source, target)
-    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
-        signal.signal(number, signal.SIG_DFL)  # an ignored signal would stay so across exec
+    _reset_signals()
     try:
         os.execve(argv[0], argv, env)
     except OSError as error:
         raise LaunchError(f"Cannot run {argv[0]}: {error.strerror}.") from None
+
+
+def _reset_signals() -> None:
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+        signal.signal(number, signal.SIG_DFL)  # an ignored signal would stay so across exec
 
 
 def _environment(order: Order, account: pwd.struct_passwd, workdir: Path) -> dict[str, str]:
@@ -191,12 +243,14 @@ def _enter(order: Order, home: str) -> Path:
     return folder
 
 
-def _bash() -> str:
+def _bash(order: Order) -> str:
+    if order.container:
+        return "bash"
     return "/bin/bash" if Path("/bin/bash").exists() else "/usr/bin/bash"
 
 
 def _argv(order: Order) -> list[str]:
-    bash = _bash()
+    bash = _bash(order)
     if not order.script:
         return [bash, "-c", "--", order.command]
     script = Path(order.scratch, "script")

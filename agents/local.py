@@ -56,7 +56,9 @@ def _agent(cluster: LocalCluster, node: LocalNode, cgroup_parents: dict[str, str
         url=cluster.url,
         token=node.token,
         state_dir=cluster.state_dir / node.name,
-        rules=Rules(node.name, cgroup_parents, as_own_account=True, env=env),
+        rules=Rules(
+            node.name, cgroup_parents, as_own_account=True, env=env, runtimes=host.runtimes()
+        ),
         cpus=made_up.cpus if made_up else host.cpus(),
         memory_mib=made_up.memory_mib if made_up else host.memory_mib(),
     )

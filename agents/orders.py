@@ -7,8 +7,9 @@ import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from agents import listeners, progress
+from agents import listeners, progress, protocol
 from agents.devices.base import Reading
 from agents.journal import LaunchError, Order
 from agents.processes import WORKER_VARIABLE
@@ -41,6 +42,13 @@ class Rules:
     # Only the local agent of `gpuyard-server up`: even root runs jobs as itself.
     as_own_account: bool = False
     env: Mapping[str, str] = field(default_factory=dict)
+    runtimes: Mapping[str, str] = field(default_factory=dict)  # for containers, with their programs
+    simulated: bool = False
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        has = {protocol.CONTAINERS: self.runtimes, protocol.APPTAINER: "apptainer" in self.runtimes}
+        return tuple(feature for feature in protocol.FEATURES if has.get(feature, True))
 
 
 def order_for(
@@ -48,7 +56,10 @@ def order_for(
 ) -> Order:
     hidden = hidden_minors(launch.gpus, reading) if "gpus" in rules.cgroup_parents else None
     scratch = f"{tempfile.gettempdir()}/gpuyard-job-{launch.job_id}-{secrets.token_hex(8)}"
-    visible = visible_devices(launch.gpus, reading, hidden is not None)
+    container = _container(launch, rules)
+    # Podman puts only the job's own GPUs into the container, where they count from 0.
+    is_alone = hidden is not None or (container.get("runtime") == "podman" and not rules.simulated)
+    visible = visible_devices(launch.gpus, reading, is_alone)
     env = {
         **_defaults(launch),
         **rules.env,
@@ -64,6 +75,8 @@ def order_for(
         "GPUYARD_PROGRESS_FILE": f"{scratch}/{progress.FILE_NAME}",
         WORKER_VARIABLE: key,
     }
+    if container and "PATH" not in launch.env:  # the image's own
+        del env["PATH"]
     if launch.web_tool:
         env["GPUYARD_WEB_SOCKET"] = f"{scratch}/{listeners.WEB_SOCKET}"
     if launch.batch:
@@ -92,7 +105,22 @@ def order_for(
         snapshot=str(snapshot or ""),
         outputs=list(launch.outputs),
         outputs_cap_bytes=launch.outputs_cap_bytes,
+        container=container,
     )
+
+
+def _container(launch: Launch, rules: Rules) -> dict[str, Any]:
+    if launch.container is None:
+        return {}
+    if not rules.runtimes:
+        raise LaunchError("This node no longer has a container runtime.")
+    name, program = next(iter(rules.runtimes.items()))
+    return launch.container.model_dump() | {
+        "runtime": name,
+        "program": program,
+        "path": f"{Path(program).parent}:{STANDARD_PATH}",
+        "gpus": [] if rules.simulated else list(launch.gpus),
+    }
 
 
 def _account(launch: Launch, rules: Rules) -> str:

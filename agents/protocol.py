@@ -17,7 +17,8 @@ SNAPSHOT_PATH = "/api/v1/agent/snapshots/"
 # What this agent can do. An older one ignores the fields for them, so it gets no such job.
 SLURM_SCRIPTS, FILES = "Slurm scripts", "snapshots and outputs"
 STREAMS = "interactive jobs"
-FEATURES = (SLURM_SCRIPTS, FILES, STREAMS)
+CONTAINERS, APPTAINER = "containers", "Apptainer"  # only where a runtime is installed
+FEATURES = (SLURM_SCRIPTS, FILES, STREAMS, CONTAINERS, APPTAINER)
 HEARTBEAT_S = 2.0
 MAX_MESSAGE_BYTES = 8 << 20
 RENDEZVOUS_PORTS = range(20_000, 30_000)
@@ -164,6 +165,11 @@ class Batch(Message):
     append: bool
 
 
+class Container(Message):
+    image: str
+    mounts: tuple[str, ...]  # each PATH or PATH:ro
+
+
 class Launch(Message):
     job_id: int
     attempt: int
@@ -191,6 +197,7 @@ class Launch(Message):
     outputs: tuple[str, ...] = ()
     outputs_cap_bytes: int = 0
     web_tool: bool = False
+    container: Container | None = None
 
 
 class Assignment(Message):

@@ -1,6 +1,7 @@
 """One small process for each worker. It outlives the agent and records the exit itself."""
 
 import os
+import re
 import select
 import signal
 import sys
@@ -24,11 +25,13 @@ from agents.journal import (
     open_fifo,
     poke,
 )
-from agents.launch import collect_outputs, launch, start_shell
+from agents.launch import collect_outputs, launch, start_removing_container, start_shell
+from agents.runtimes.base import ENTERED
 
 FLUSH_S = 0.5  # after a normal exit, for the likes of `> >(tee log)` to finish
 KILL_EVERY_S = 0.05
 REQUEUE_POLL_S = 0.5
+REMOVE_WITHIN_S = 30
 TAIL_BYTES = 16_384
 GPU_MEMORY_MESSAGES = (
     b"CUDA out of memory",
@@ -76,6 +79,7 @@ class Supervisor:
             self._door.close()
             self._end_every_process()
             self._drain()
+            self._remove_container()
             self._collect()
         self._finish()
 
@@ -169,7 +173,9 @@ class Supervisor:
         self._save(replace(self._status, exit_code=self._exit_code()))
         for number in (signal.SIGTERM, signal.SIGCONT):
             processes.signal_all(self._without(self._pids(), job.SRUN), number)
-        wait_s = self._order.grace_s
+        self._kill_after(self._order.grace_s)
+
+    def _kill_after(self, wait_s: float) -> None:
         pause_s = KILL_EVERY_S
         while not self._gone_within(wait_s):
             self._cgroup.kill()
@@ -225,6 +231,27 @@ class Supervisor:
         self._offset += len(data)
         self._tail = (self._tail + data)[-TAIL_BYTES:]
 
+    def _remove_container(self) -> None:
+        if not self._order.container:
+            return
+        with suppress(OSError):
+            pid, deadline = (
+                start_removing_container(self._order),
+                time.monotonic() + REMOVE_WITHIN_S,
+            )
+            while not os.waitpid(pid, os.WNOHANG)[0] and time.monotonic() < deadline:
+                self._pump(0.2)
+        self._kill_after(0)
+
+    def _container_failure(self) -> str:
+        """What the runtime said, if it gave up before the command could start."""
+        order = self._order
+        has_exited = order.container and self._status.cause == "exit" and self._wait_status
+        if not has_exited or os.path.lexists(Path(order.scratch, ENTERED)):
+            return ""
+        said = re.sub(r"\x1b\[[0-9;]*m|\x00", "", self._tail.decode(errors="replace"))
+        return f"Its container did not start. {' '.join(said.strip().splitlines()[-3:])[-1500:]}"
+
     def _collect(self) -> None:
         if self._order.outputs:
             try:
@@ -255,6 +282,8 @@ class Supervisor:
         ended = replace(
             self._status, ended_at=time.time(), cause=self._cause(), exit_code=self._exit_code()
         )
+        if failure := self._container_failure():
+            ended = replace(ended, cause="launch_error", exit_code=None, detail=failure)
         self._cgroup.remove()
         with suppress(OSError):
             self._record.log.sync()

@@ -16,6 +16,10 @@ NEEDS = {
     "browser": (lambda: shutil.which("chromium"), "Chromium on the PATH"),
     "compiler": (lambda: shutil.which("cc"), "a C compiler"),
     "compose": (lambda: shutil.which("docker-compose"), "docker-compose on the PATH"),
+    "containers": (
+        lambda: shutil.which("apptainer") and shutil.which("podman"),
+        "Apptainer and Podman on the PATH",
+    ),
     "data": (DATA.is_dir, "the public data sets"),
     "git": (lambda: shutil.which("git"), "git"),
     "jupyter": (

@@ -55,6 +55,7 @@ class Fields(TypedDict, total=False):
     only_nodes: Sequence[str]
     excluded_nodes: Sequence[str]
     exclusive: bool
+    image: str | None
     interactive: bool
     web_tool: str | None
     array: Array | None

@@ -69,6 +69,7 @@ ALLOCATION = (
     click.option(
         "--exclude-node", "excluded_nodes", multiple=True, metavar="NAME", help="May be repeated."
     ),
+    click.option("--image", help="Run in this container: a registry's image, or a path."),
 )
 OPTIONS = (
     click.argument(
@@ -170,6 +171,8 @@ def _convert_allocation(options: dict[str, Any]) -> None:
     options["gpu_types"] = [name for names in options["gpu_types"] for name in names.split(",")]
     options["env"] = dict(map(_variable, options["env"]))
     options["min_gpu_memory_gib"] = gpu_memory_mib and gpu_memory_mib / 1024
+    if re.fullmatch(r"\.\.?/.*|[^:]*\.sif", options["image"] or ""):
+        options["image"] = _absolute(options["image"])
 
 
 def _absolute(workdir: str) -> str:

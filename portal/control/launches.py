@@ -7,6 +7,7 @@ from agents import protocol
 from agents.injob.conventions import file_name
 from agents.protocol import Assignment, Launch
 from portal.control import rendezvous
+from portal.inventory.models import ClusterOptions
 from portal.jobs import sweeps
 from portal.jobs.models import Worker
 from portal.slurm import batch as slurm
@@ -59,7 +60,12 @@ def _launch(worker: Worker) -> Launch:
         outputs=() if worker.rank else tuple(payload.outputs),
         outputs_cap_bytes=settings.MAX_OUTPUTS_BYTES,
         web_tool=bool(job.resources.web_tool),
+        container=_container(payload.image) if payload.image else None,
     )
+
+
+def _container(image: str) -> protocol.Container:
+    return protocol.Container(image=image, mounts=ClusterOptions.current().container_mounts)
 
 
 def _slurm_variables(worker: Worker, gang: list[Worker], script: slurm.Batch) -> dict[str, str]:

@@ -89,7 +89,7 @@ class Visitor:
         if self._scope.get("method") != "GET":
             return False
         if mode := self._headers.get("sec-fetch-mode"):
-            return mode == "navigate"
+            return str(mode) == "navigate"
         return "text/html" in self._headers.get("accept", "")
 
     def _is_from_elsewhere(self) -> bool:
@@ -114,8 +114,8 @@ class Visitor:
     async def _enter(self) -> HttpResponse:
         query, state = self._query(), self._cookie("state")
         ticket, then = query.get("ticket", ""), query.get("next", "")
-        secret = state and await in_thread(visits.enter, self._origin.job_id, ticket, state)
-        if not secret:
+        secret = await in_thread(visits.enter, self._origin.job_id, ticket, state)
+        if not (secret and state):
             page = self._portal() + reverse("job", args=[self._origin.job_id])
             return _page(403, "This link is used up, or is another browser's.", page)
         is_here = then.startswith("/") and url_has_allowed_host_and_scheme(then, None)

@@ -151,6 +151,10 @@ def desktop_programs() -> list[str]:
     return [*desktops, "nv-hostengine", "nvidia-cuda-mps-server"]
 
 
+def home_only() -> list[str]:
+    return ["~"]
+
+
 class ClusterOptions(models.Model):
     """At most one row: what admins have chosen for the whole cluster."""
 
@@ -165,6 +169,7 @@ class ClusterOptions(models.Model):
     max_interactive_gpus = models.PositiveIntegerField(null=True, default=8)  # for each user
     max_interactive_s = models.PositiveIntegerField(null=True, default=12 * 3600)
     reclaim_interactive_after_s = models.PositiveIntegerField(null=True, default=1800)
+    container_mounts = models.JSONField(default=home_only)
 
     def __str__(self) -> str:
         return "the cluster's options"

@@ -48,6 +48,16 @@ class OptionsSerializer(StrictSerializer):
     max_interactive_gpus = _limit(0, 10**6, "For each user, in all of their interactive jobs.")
     max_interactive_s = _limit(60, 10**9, "The longest time limit, and the default.")
     reclaim_interactive_after_s = _limit(0, 30 * 86400, "From the warning. Null: as other jobs.")
+    container_mounts = serializers.ListField(
+        child=serializers.RegexField(
+            r"^(~|~?/[^:,\s\"]+)(:ro)?\Z",
+            max_length=1024,
+            error_messages={"invalid": "Write each folder as /data, /data:ro or ~."},
+        ),
+        required=False,
+        max_length=100,
+        help_text="The folders that every container gets. ~ is its owner's home.",
+    )
 
     def validate_time_zone(self, name: str) -> str:
         if found := zone_named(name):

@@ -23,6 +23,7 @@ MAX_ITEMS = 1000
 SIGNALS = ("USR1", "USR2", "TERM", "INT", "HUP", "QUIT", "URG", "XCPU")
 MAX_INHERITED_BYTES = 512 << 10
 WHEN = ("succeeded", "failed", "ended", "started", "task_succeeded")
+IMAGE = re.compile(r"~?/[^\x00-\x1f]+|[A-Za-z0-9][A-Za-z0-9_.:/@+-]*")
 VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
@@ -168,6 +169,13 @@ class SubmissionSerializer(StrictSerializer):
     only_nodes = _names(MAX_ITEMS, "It runs on no others.")
     excluded_nodes = _names(MAX_ITEMS, "It does not run on these.")
     exclusive = _flag("No other job shares its nodes.")
+    image = Text(
+        required=False,
+        allow_null=True,
+        max_length=1024,
+        trim_whitespace=True,
+        help_text="Run in this container: a registry's image, or a path on the node.",
+    )
     interactive = _flag("You work inside it. It goes ahead of your other jobs, within limits.")
     web_tool = serializers.RegexField(
         r"^[\w .+-]*\Z",
@@ -243,6 +251,15 @@ class SubmissionSerializer(StrictSerializer):
         if workdir and workdir != "~" and not workdir.startswith(("/", "~/")):
             raise ValidationError("Give an absolute path, or one that begins with ~/.")
         return workdir or None
+
+    def validate_image(self, image: str | None) -> str | None:
+        if image and not IMAGE.fullmatch(image):
+            raise ValidationError(
+                "Name an image, as docker.io/library/ubuntu:24.04 or /data/a.sif."
+            )
+        if image and image.endswith(".sif") and not re.match(r"~?/|.*://", image):
+            raise ValidationError("Give an absolute path, or one that begins with ~/.")
+        return image or None
 
     def validate_name(self, name: str | None) -> str:
         if re.search(r"[\x00-\x1f\x7f-\x9f]", name or ""):

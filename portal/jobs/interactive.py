@@ -26,11 +26,12 @@ class Tool:
         return f'eval "${SETUP_VARIABLE}" &&\nexec {self.line}'
 
 
-# Its own command can listen on a Unix socket, but then fails to print its address.
+# Its own command can listen on a Unix socket, but then fails to work out its address.
 _TENSORBOARD = """import sys
 from tensorboard import program
 class Server(program.WerkzeugServer):
-    def get_url(self): return "the link on this page"
+    def print_serving_message(self): pass
+    def get_url(self): return "http://localhost:0/"
 board = program.TensorBoard(server_class=Server)
 board.configure(sys.argv)
 sys.exit(board.main())"""

@@ -79,6 +79,7 @@ class Payload:
     workdir: str | None = None
     workload: str | None = None
     sbatch: list[str] | None = None
+    image: str | None = None
     snapshot: str | None = None
     outputs: list[str] = field(default_factory=list)
     notify: list[str] = field(default_factory=list)

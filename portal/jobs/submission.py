@@ -10,6 +10,7 @@ from rest_framework.serializers import ValidationError
 from agents import protocol
 from portal.accounts.models import Team, User
 from portal.inventory import queries as inventory
+from portal.inventory.models import Node
 from portal.jobs import dependencies, interactive, limits, sweeps
 from portal.jobs.fields import SubmissionSerializer
 from portal.jobs.models import Job, Snapshot
@@ -83,6 +84,7 @@ def _checked(user: User, values: dict[str, Any], translation: Translation | None
     features = [protocol.SLURM_SCRIPTS] if translation else []
     features += [protocol.FILES] if values.get("snapshot") or values.get("outputs") else []
     features += [protocol.STREAMS] if values.get("interactive") else []
+    features += _runtime_for(values["image"], bool(translation)) if values.get("image") else []
     resources = Resources(**_part(values, Resources), features=features)
     payload = Payload(**_part(values, Payload))
     job = Job(
@@ -119,6 +121,23 @@ def _check_what_to_run(values: dict[str, Any]) -> None:
         raise ValidationError({"args": [text]})
     if values.get("sbatch") is not None and not values.get("script"):
         raise ValidationError({"sbatch": ["These flags go with a script."]})
+
+
+def _runtime_for(image: str, is_slurm_script: bool) -> list[str]:
+    """Any runtime pulls from a registry. The rest is Apptainer's."""
+    if is_slurm_script:
+        text = "A Slurm script cannot have one. Call `apptainer exec` in the script instead."
+        raise ValidationError({"image": [text]})
+    is_apptainers = image.startswith(("/", "~")) or "://" in image.removeprefix("docker://")
+    needed = protocol.APPTAINER if is_apptainers else protocol.CONTAINERS
+    if not any(needed in node.features for node in Node.objects.filter(retired_at=None)):
+        text = (
+            "An image like this needs Apptainer, which no node has. An admin installs it."
+            if is_apptainers
+            else "No node has a container runtime. An admin installs Apptainer or Podman."
+        )
+        raise ValidationError({"image": [text]})
+    return [needed]
 
 
 def _check_warning(attrs: dict[str, Any]) -> None:

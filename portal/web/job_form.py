@@ -34,7 +34,7 @@ SECTIONS = {
     "exclusive sbatch",
     "scheduling": "resumable interruptible priority workload signal signal_lead signal_target",
     "sweep": "grid array max_parallel after begin",
-    "inside": "interactive web_tool",
+    "inside": "image interactive web_tool",
     "files": "snapshot outputs notify",
 }
 
@@ -162,6 +162,12 @@ class JobForm(forms.Form):
     only_nodes = Parsed(hostlist.expand, "any", label="Only on nodes")
     excluded_nodes = Parsed(hostlist.expand, "none", label="Not on nodes")
     exclusive = forms.BooleanField(required=False, label="No other job shares its nodes")
+    image = Parsed(
+        str,
+        "none",
+        label="Container image",
+        help_text="Such as docker.io/pytorch/pytorch, or a path on the node.",
+    )
     interactive = forms.BooleanField(
         required=False,
         label="Interactive: I work inside it",

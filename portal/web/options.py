@@ -51,12 +51,18 @@ class OptionsForm(forms.Form):
         label="Shut down after",
         help_text="From the warning that it idles.",
     )
+    container_mounts = forms.CharField(
+        label="Folders that containers get",
+        required=False,
+        help_text="Separated by spaces, such as: ~ /scratch /datasets:ro",
+    )
 
     def __init__(self, options: ClusterOptions, data: Any) -> None:
         initial = {name: getattr(options, name) for name in self.base_fields}
         for name in DURATIONS:
             initial[name] = None if initial[name] is None else units.format_duration(initial[name])
         initial["allowed_outsiders"] = " ".join(options.allowed_outsiders)
+        initial["container_mounts"] = " ".join(options.container_mounts)
         super().__init__(data, initial=initial)
         self._types = sorted({*inventory.gpu_types(), *options.prices})
         for kind in self._types:
@@ -71,6 +77,7 @@ class OptionsForm(forms.Form):
         typed = self.cleaned_data
         return {name: typed[name] for name in self.base_fields} | {
             "allowed_outsiders": typed["allowed_outsiders"].replace(",", " ").split(),
+            "container_mounts": typed["container_mounts"].replace(",", " ").split(),
             "prices": {kind: typed[f"price_{kind}"] for kind in self._types},
         }
 

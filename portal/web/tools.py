@@ -22,7 +22,17 @@ from portal.web.common import SignedIn, errors_into, posted, require
 from portal.web.job_form import RENAMED, WITHOUT_UNIT, JobForm
 from portal.web.typed import Parsed
 
-SHARED_FIELDS = ("key", "workdir", "team", "gpus", "gpu_types", "time_limit", "cpus", "memory")
+SHARED_FIELDS = (
+    "key",
+    "workdir",
+    "team",
+    "gpus",
+    "gpu_types",
+    "time_limit",
+    "cpus",
+    "memory",
+    "image",
+)
 
 
 class ToolForm(forms.Form):
@@ -38,7 +48,7 @@ class ToolForm(forms.Form):
         last = user.jobs.filter(stored_resources__web_tool__in=list(interactive.TOOLS)).first()
         spec = last.spec(private=True) if last else {"env": {}}
         initial = {**spec, "setup": spec["env"].get(interactive.SETUP_VARIABLE)}
-        initial = {name: initial.get(name) for name in ("setup", "workdir", "team")}
+        initial = {name: initial.get(name) for name in ("setup", "workdir", "team", "image")}
         super().__init__(data, initial=initial, label_suffix="")
         whole = JobForm(user, data, None)
         self.fields |= {name: whole.fields[name] for name in SHARED_FIELDS}

@@ -4,8 +4,10 @@ import getpass
 import os
 import re
 import select
+import shutil
 import socket
 import subprocess
+import tempfile
 import termios
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,8 +16,8 @@ import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from gpuyard import frames
-from tests.services import postgresql, redis
-from tests.support.paths import BIN
+from tests.agents.test_containers import make_image
+from tests.services import redis
 from tests.support.site import Site, text
 from tests.support.waiting import free_port, is_alive, is_listening, wait_for
 from tests.system.test_sockets import bearer, dial, read_until_closed
@@ -169,23 +171,30 @@ def test_the_documented_proxy_command_works_with_openssh(site, tmp_path):
     assert re.fullmatch(rf"{job.id} \d,\d\n", done.stdout)
 
 
-@pytest.mark.needs("services")
-def test_a_stream_crosses_web_processes_and_its_job_outlives_them(tmp_path):
-    with postgresql() as database, redis() as broker, Site(tmp_path, BIN, database, broker) as site:
-        site.production().join("n1", "--simulate", "t4:1:16")
-        site.spawn("second", "gpuyard-server", "web", "--port", port := free_port())
-        wait_for(lambda: is_listening(port))
-        first, site.url, data = site.url, f"http://127.0.0.1:{port}", os.urandom(8 << 20)
-        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        with cli(site, "shell", "echo in; cat", **pipes) as shell:
-            assert shell.stdout.readline() == b"in\n"
-            assert site.cli("shell", 1, "cat", input=data, text=False).stdout == data
-            site.kill("second")
-            assert shell.wait(60) == 255
-            assert b"Job 1 goes on: `gpuyard shell 1`" in shell.stderr.read()
-        site.url = first
-        site.kill("server")
-        site.kill("n1")
-        site.production().agent("n1")
-        wait_for(lambda: site.cli("shell", 1, "echo again", input="").stdout == "again\n")
-        assert "Traceback" not in site.output("server") + site.output("n1")
+@pytest.mark.needs("services", "root", "containers")
+def test_a_shell_in_a_container_crosses_web_processes_and_its_job_outlives_them(tmp_path):
+    with redis() as broker, tempfile.TemporaryDirectory() as folder:
+        shutil.chown(folder, "nobody")
+        with Site(tmp_path, redis=broker) as site:
+            site.spawn("second", "gpuyard-server", "web", "--port", port := free_port())
+            site.production().join("n1", "--simulate", "t4:1:16", as_root=True)
+            site.tokens["user"] = site.token("admin")
+            site.rest("PATCH", "users/admin/", json={"unix_account": "nobody"})
+            site.rest("PATCH", "options/", json={"container_mounts": [folder]})
+            flags = "--image", make_image(Path(folder, "image")), "--workdir", folder
+            wait_for(lambda: is_listening(port))
+            first, site.url, data = site.url, f"http://127.0.0.1:{port}", os.urandom(4 << 20)
+            terminal = Terminal()
+            with terminal.run(site, "shell", *flags) as shell:
+                terminal.type(": >made; cat /etc/image\n", until="tiny")
+                assert Path(folder, "made").owner() == "nobody"
+                assert site.cli("shell", 1, "cat", input=data, text=False).stdout == data
+                site.kill("second")
+                terminal.type("", until="Job 1 goes on: `gpuyard shell 1`")
+                assert shell.wait(60) == 255
+            site.url = first
+            site.kill("n1")
+            site.agent("n1", as_root=True)
+            wait_for(lambda: site.cli("shell", 1, "echo again", input="").stdout == "again\n")
+            assert site.client().job(1).cancel().wait().state == "cancelled"
+            assert "Traceback" not in site.output("server") + site.output("n1")

@@ -1,0 +1,7 @@
+"""Container runtimes. Each runs as the job's owner, among the job's own processes."""
+
+from agents.runtimes.apptainer import Apptainer
+from agents.runtimes.base import Runtime
+from agents.runtimes.podman import Podman
+
+RUNTIMES: dict[str, type[Runtime]] = {"apptainer": Apptainer, "podman": Podman}
