@@ -22,3 +22,4 @@ from portal.settings import DATA_DIR, DATABASES  # noqa: E402
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
 if not os.environ["DATABASE_URL"]:
     DATABASES["default"]["TEST"] = {"NAME": DATA_DIR / "test.sqlite3"}  # threads need a file
+WHITENOISE_AUTOREFRESH = True  # or each of the test's clients would first list all static files
