@@ -39,6 +39,8 @@ def tools_url() -> str:
         raise ImproperlyConfigured(
             "GPUYARD_TOOLS_URL must be a host name without a path, as https://tools.example.net"
         )
+    if address:
+        _text("GPUYARD_PUBLIC_URL")
     return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", address)
 
 

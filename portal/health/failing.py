@@ -29,6 +29,9 @@ def check(now: datetime) -> None:
 def _streak(node: Node) -> list[Attempt]:
     ended = Worker.objects.filter(node=node, attempt__outcome__in=(*_BAD, Outcome.SUCCEEDED))
     ended = ended.exclude(cause__in=(*_OWN_FAULT, "stopped"))
+    # Many people's first try ends on a tool that they have not installed.
+    tools = ended.filter(attempt__job__stored_resources__interactive=True)
+    ended = ended.exclude(pk__in=tools.values("pk"))
     if node.resumed_at:
         ended = ended.filter(attempt__placed_at__gt=node.resumed_at)
     latest = ended.select_related("attempt__job").order_by("-pk")[:IN_A_ROW]

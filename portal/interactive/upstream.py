@@ -73,12 +73,24 @@ class _Stream(httpcore.AsyncNetworkStream):
         return is_over if info == "is_readable" else None
 
 
+class _ClosesAtTheEnd(asyncio.StreamReaderProtocol):
+    """Or a kept connection would hold its file long after its job."""
+
+    def eof_received(self) -> bool:
+        super().eof_received()
+        return False
+
+
 class _Backend(httpcore.AsyncNetworkBackend):
     def __init__(self, place: calls.Place) -> None:
         self._place = place
 
     async def connect_tcp(self, *args: Any, **options: Any) -> httpcore.AsyncNetworkStream:
-        return _Stream(*await asyncio.open_connection(sock=await connect(self._place)))
+        loop, reader = asyncio.get_running_loop(), asyncio.StreamReader()
+        transport, protocol = await loop.create_connection(
+            lambda: _ClosesAtTheEnd(reader), sock=await connect(self._place)
+        )
+        return _Stream(reader, asyncio.StreamWriter(transport, protocol, reader, loop))
 
 
 @lru_cache(maxsize=1024)

@@ -6,7 +6,7 @@ from rest_framework.serializers import ValidationError
 
 from agents import protocol
 from agents.frames import RefusedError
-from portal.health import idling
+from portal.health import failing, idling
 from portal.interactive import calls, origins
 from portal.inventory import options
 from portal.jobs import activity
@@ -61,6 +61,16 @@ def test_an_idle_interactive_job_is_warned_and_shut_down_unless_used_or_extended
     assert lab.api().post(f"/api/v1/jobs/{extended.pk}/extend/").status_code == 200
     idle_for(40)
     assert [job.state for job in everyone] == ["stopping", "running", "running", "running"]
+
+
+def test_tools_that_fail_to_start_take_no_node_out(lab):
+    exit_codes = {lab.agent("good"): 0, (bad := lab.agent("bad")): 127}
+    for _ in range(failing.IN_A_ROW):
+        for agent, code in exit_codes.items():
+            agent.start(job := lab.submit(interactive=True, only_nodes=[agent.name]))
+            agent.end(job, code)
+    failing.check(timezone.now())
+    assert not bad.node.fault
 
 
 def test_an_older_agent_gets_no_interactive_job_and_no_call(lab):
