@@ -39,7 +39,9 @@ def shell(words: tuple[str, ...], worker: int, **options: Any) -> None:
     """
     if words and words[0].isdecimal():
         if any(value not in (None, ()) for value in options.values()):
-            raise click.UsageError("Those flags are for a new job. Leave them out, or leave out JOB.")
+            raise click.UsageError(
+                "Those flags are for a new job. Leave them out, or leave out JOB."
+            )
         job = Client().job(int(words[0]))
         _wait_until_running(job)
         sys.exit(_attach(job, worker, words[2:] if words[1:2] == ("--",) else words[1:]))

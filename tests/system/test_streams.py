@@ -160,13 +160,13 @@ def test_the_documented_proxy_command_works_with_openssh(site, tmp_path):
     (home / "gpuyard-sshd").write_text(script.replace("sshd -i", elsewhere))
     (home / "config").write_text(f"{config}  UserKnownHostsFile {home}/known\n")
     with running(site.client(), gpus=2, env={"HOME": str(tmp_path)}) as job:
-        done = site.run(
-            *("ssh", "-F", home / "config", "-i", home / "id", "-o", "BatchMode=yes"),
-            *("-o", "StrictHostKeyChecking=accept-new", "-l", getpass.getuser(), f"job-{job.id}"),
-            "echo $GPUYARD_JOB_ID $CUDA_VISIBLE_DEVICES; exit 5",
-            env={"GPUYARD_URL": site.url, "GPUYARD_TOKEN": site.token()},
-            input="",
-        )
+        flags = "-F", home / "config", "-i", home / "id", "-o", f"User={getpass.getuser()}"
+        flags += "-o", "BatchMode=yes", "-o", "StrictHostKeyChecking=accept-new"
+        options = {"env": {"GPUYARD_URL": site.url, "GPUYARD_TOKEN": site.token()}, "input": ""}
+        line = "echo $GPUYARD_JOB_ID $CUDA_VISIBLE_DEVICES; exit 5"
+        done = site.run("ssh", *flags, f"job-{job.id}", line, **options)
+        site.run("scp", *flags, home / "config", f"job-{job.id}:{home}/copy", **options)
+    assert (home / "copy").read_text() == (home / "config").read_text()
     assert done.returncode == 5, done.stderr
     assert re.fullmatch(rf"{job.id} \d,\d\n", done.stdout)
 
