@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+SAME_ON_ANY_DATABASE := agents planner scheduler sim/test_engine.py system/test_install.py
 
 .PHONY: run demo test test-all lint lock
 
@@ -14,10 +15,10 @@ demo: .venv/.installed
 test: .venv/.installed-dev
 	$(PYTEST) -m "not needs" $(ARGS)
 
-# What `test` leaves out, on SQLite; then everything on a throw-away PostgreSQL and Redis.
+# What `test` leaves out, on SQLite; then all that uses the portal on a throw-away PostgreSQL and Redis.
 test-all: test
 	$(PYTEST) -m needs $(ARGS)
-	$(BIN)/python -m tests.services $(PYTEST) $(ARGS)
+	$(BIN)/python -m tests.services $(PYTEST) $(SAME_ON_ANY_DATABASE:%=--ignore tests/%) $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check

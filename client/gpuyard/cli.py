@@ -122,6 +122,14 @@ def status(job_id: int, as_json: bool) -> None:
 
 
 @main.command()
+@json_option
+def quotas(as_json: bool) -> None:
+    """Show what you and your teams have left."""
+    found = Client().quotas()
+    _show(as_json, found, lambda: display.quotas(found))
+
+
+@main.command()
 @job_argument
 @json_option
 def why(job_id: int, as_json: bool) -> None:

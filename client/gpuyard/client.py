@@ -116,6 +116,10 @@ class Client:
     def me(self) -> dict[str, Any]:
         return dict(self._request("GET", "me/").json())
 
+    def quotas(self) -> list[dict[str, Any]]:
+        """Your own and your teams', with what is used of each."""
+        return list(self._request("GET", "me/quotas/").json()["results"])
+
     def usage(self, **filters: str | None) -> list[dict[str, str]]:
         """The rows of usage.csv. Filters: since, until, owner and team."""
         return list(csv.DictReader(io.StringIO(self._request("GET", "usage.csv", filters).text)))

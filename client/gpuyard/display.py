@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from datetime import datetime, timezone
 from typing import Any
 
@@ -9,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from gpuyard.errors import ApiError
 from gpuyard.job import Job
 from gpuyard.units import format_duration, format_wait
 
@@ -52,6 +54,7 @@ def status(job: Job) -> None:
         ("Exit code", job.exit_code),
         ("Command", data["spec"].get("command")),
         ("GPUs", _gpus(job)),
+        ("Efficiency", _efficiency(job)),
         *((name.title(), _local(data[f"{name}_at"])) for name in ("submitted", "started", "ended")),
         ("Time", _elapsed(job) or None),
     ]
@@ -61,6 +64,41 @@ def status(job: Job) -> None:
             (f"Attempt {attempt['number']}", f"{attempt['outcome'] or 'under way'} on {where}")
         )
     table(("", ""), [row for row in [*rows, ("Page", job.url)] if row[1] is not None])
+
+
+def _efficiency(job: Job) -> str | None:
+    with suppress(ApiError):  # an older portal has none
+        found = job.efficiency() if job.data["started_at"] else {}
+        if found.get("utilization") is not None:
+            peak = found["peak_memory_mib"]
+            memory = "" if peak is None else f", at most {peak / 1024:.1f} GiB of GPU memory"
+            return f"{found['utilization']:.0f}% utilization{memory}"
+    return None
+
+
+def quotas(found: Sequence[dict[str, Any]]) -> None:
+    def part(used: object, most: object) -> str:
+        return str(used) if most is None else f"{used} of {most}"
+
+    rows = []
+    for row in found:
+        held, budget, limit_s = row["held_by_type"], row["budget"], row["max_time_limit_s"]
+        by_type = (f"{part(held.get(k, 0), n)} {k}" for k, n in row["max_by_type"].items())
+        gpus = ", ".join([part(row["held_gpus"], row["max_gpus"]), *by_type])
+        left = budget and f"{budget['left']:,.1f} of {budget['amount']:,.10g}"
+        queued = part(row["queued_jobs"], row["max_queued_jobs"])
+        longest = limit_s and format_duration(limit_s)
+        rows.append(
+            (
+                f"{row['kind']} {row['name']}",
+                gpus,
+                row["guaranteed_gpus"],
+                queued,
+                longest or "",
+                left or "",
+            )
+        )
+    table(("", "GPUS HELD", "GUARANTEED", "QUEUED", "LONGEST RUN", "BUDGET LEFT"), rows)
 
 
 def _time_left(job: Job) -> str | None:
@@ -109,6 +147,11 @@ def _from_now(text: str) -> str:
     return format_wait((moment(text) - datetime.now(timezone.utc)).total_seconds())
 
 
+def node_state(node: dict[str, Any]) -> str:
+    is_out = node.get("fault") or node.get("drain_reason")
+    return "drained" if is_out and node["state"] == "online" else str(node["state"])
+
+
 def nodes(found: Sequence[dict[str, Any]]) -> None:
     rows = []
     for node in found:
@@ -118,7 +161,7 @@ def nodes(found: Sequence[dict[str, Any]]) -> None:
         free = sum(gpu["state"] == "free" for gpu in gpus)
         label = types + (" (simulated)" if node["simulated"] else "")
         rows.append(
-            (node["name"], node["state"], node["rack"], label, free, " ".join(map(str, holders)))
+            (node["name"], node_state(node), node["rack"], label, free, " ".join(map(str, holders)))
         )
     table(("NAME", "STATE", "RACK", "GPUS", "FREE", "JOBS"), rows)
 

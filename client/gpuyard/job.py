@@ -113,6 +113,10 @@ class Job:
         """Its progress, `time_left_s`, and `speeds` on each GPU type and server."""
         return dict(self._client._request("GET", f"jobs/{self.id}/speed/").json())
 
+    def efficiency(self) -> dict[str, Any]:
+        """Its mean `utilization` in percent, `peak_memory_mib` and `energy_kwh`."""
+        return dict(self._client._request("GET", f"jobs/{self.id}/efficiency/").json())
+
     def cancel(self) -> Job:
         self.data = self._client._request("POST", f"jobs/{self.id}/cancel/").json()
         return self

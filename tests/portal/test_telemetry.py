@@ -146,6 +146,7 @@ def test_query_counts_do_not_grow_with_rows(lab, path):
         for gpus in (1, 1, 3, 3):
             lab.submit(lab.user(f"{node}-{time.time_ns()}", node), gpus=gpus)
         browser = lab.browser()
+        cache.clear()  # or the count would depend on what has expired
         with CaptureQueriesContext(connection) as queries:
             assert browser.get(path).status_code == 200
         return len(queries)

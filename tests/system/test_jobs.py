@@ -168,3 +168,10 @@ def test_the_demo_keeps_a_mixed_cluster_busy(new_site):
 def test_a_start_that_cannot_work_says_why(site, flags, env, words):
     done = site.run("gpuyard-server", "up", *flags, env=env)
     assert (done.returncode, words in done.stderr, "Traceback" in done.stderr) == (1, True, False)
+
+
+def test_the_command_line_shows_what_is_left_of_a_quota(site):
+    site.token()
+    site.rest("PATCH", "users/user/", json={"max_queued_jobs": 9999}).raise_for_status()
+    rows = site.cli("quotas").stdout.splitlines()
+    assert (rows[1].split()[:2], "of 9999" in rows[1]) == (["user", "user"], True)

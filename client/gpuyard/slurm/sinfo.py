@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from gpuyard.client import Client
+from gpuyard.display import node_state
 from gpuyard.slurm import columns
 from gpuyard.slurm.columns import listed
 from gpuyard.slurm.queue import ONLY_LONG_HELP
@@ -63,7 +64,7 @@ def sinfo(
 def _rows(node: dict[str, Any]) -> list[dict[str, Any]]:
     types, held = Counter(g["type"] for g in node["gpus"]), [bool(g["jobs"]) for g in node["gpus"]]
     state = "idle" if not any(held) else "allocated" if all(held) else "mixed"
-    state = {"online": state, "drained": "drained"}.get(node["state"], "down")
+    state = {"online": state, "drained": "drained"}.get(node_state(node), "down")
     gres = ",".join(f"gpu:{kind}:{count}" for kind, count in types.items())
     return [
         {
