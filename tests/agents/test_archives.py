@@ -49,7 +49,9 @@ def test_links_are_kept_and_special_bits_are_not(tmp_path):
     assert str((tmp_path / "code/data").readlink()) == "/mnt/data"
 
 
-@pytest.mark.parametrize("data", [b"", b"PK\3\4", archive("a", "b").read()[:40]])
+@pytest.mark.parametrize(
+    "data", [b"", b"PK\3\4", archive("a", "b").read()[:40]], ids=["empty", "zip", "cut short"]
+)
 def test_what_is_not_a_whole_archive_is_refused(data):
     with pytest.raises(archives.ArchiveError, match="not a whole"):
         archives.check(io.BytesIO(data))
