@@ -36,7 +36,7 @@ def check_queue(job: Job, lock: bool = False) -> None:
     """With `lock`, in the transaction that stores it, two requests cannot both pass."""
     for holder, most in _queue_limits(job):
         if lock:  # the user first, then the team, as in the tick
-            type(holder).objects.select_for_update(no_key=True).get(pk=holder.pk)
+            holder._meta.model._base_manager.select_for_update(no_key=True).get(pk=holder.pk)
         if queued(holder).count() >= most:
             who = f"Team {holder}" if isinstance(holder, Team) else "You"
             text = (

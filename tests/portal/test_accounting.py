@@ -50,6 +50,15 @@ def test_a_full_queue_refuses_new_jobs_but_not_a_repeat(lab):
     assert "Team vision may have at most 2 jobs in the queue" in post(lab).text
 
 
+def test_a_users_own_limits_hold_in_the_pages_too(lab):
+    lab.agent()
+    limit(lab.owner, max_queued_jobs=1, monthly_budget=0, max_by_type={"a100": 2})
+    browser = lab.browser()
+    answers = [browser.post("/jobs/new/", {"command": f"echo {n}"}) for n in range(2)]
+    assert [answer.status_code for answer in answers] == [302, 400]
+    assert "100% spent" in browser.get("/usage/").text
+
+
 def test_lowering_every_quota_stops_no_job_and_a_cap_by_type_refuses_what_it_bars(lab):
     agent = lab.agent()
     job = running(lab, agent, gpus=2)

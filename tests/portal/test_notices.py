@@ -99,3 +99,20 @@ def test_a_host_that_is_no_longer_allowed_gets_nothing(lab, receiver, settings):
 def test_a_webhook_is_saved_only_for_an_allowed_host(lab, settings, url, status):
     settings.WEBHOOK_HOSTS = ["hooks.example.org", "*.lab.example"]
     assert lab.api().post("/api/v1/webhooks/", {"url": url}).status_code == status
+
+
+def test_the_settings_page_saves_choices_adds_a_webhook_and_sends_a_test(lab, settings):
+    settings.WEBHOOK_HOSTS = ["hooks.example.org"]
+    posts = (
+        {"action": "save", "in_portal": ["alert"], "email": "owner@example.org"},
+        {"action": "add", "url": "https://hooks.example.org/x", "events": ["failed"]},
+        {"action": "test"},
+    )
+    for data in posts:
+        assert lab.browser().post("/notifications/settings/", data).status_code == 302
+    chosen = lab.api().get("/api/v1/me/notifications/").json()
+    assert chosen == {"email": "owner@example.org", "in_portal": ["alert"], "by_email": []}
+    assert (lab.owner.webhooks.get().events, lab.owner.notices.get().title) == (
+        ["failed"],
+        "A test",
+    )
