@@ -6,6 +6,7 @@ torchrun train.py
 
 import argparse
 import os
+import sys
 
 import torch
 from torch import distributed, nn
@@ -39,3 +40,6 @@ print(f"rank {rank} of {processes}: loss {loss.item():.5f}, weights {weights:.5f
 if processes > 1:
     distributed.barrier()
     distributed.destroy_process_group()
+    # gloo's threads can abort the process while Python shuts down, so leave without that.
+    sys.stdout.flush()
+    os._exit(0)
