@@ -6,6 +6,7 @@ from pathlib import Path
 import hypothesis
 import pytest
 
+from tests.support import slurm
 from tests.support.directories import SBIN_PATH
 from tests.support.paths import DATA
 
@@ -36,6 +37,11 @@ NEEDS = {
     "registry": (lambda: True, "a package index"),
     "root": (lambda: os.geteuid() == 0 and Path("/sys/fs/cgroup").is_dir(), "root, and cgroups"),
     "services": (lambda: shutil.which("redis-server"), "PostgreSQL and Redis"),
+    "slurm": (slurm.is_installed, "root, and Debian's slurmctld, slurmd, slurm-client and munge"),
+    "slurmdbd": (
+        lambda: slurm.is_installed(slurm.ACCOUNTING_PROGRAMS),
+        "Debian's slurmdbd, mariadb-server-core and mariadb-client-core",
+    ),
     "ssh": (lambda: shutil.which("ssh") and shutil.which("sshd", path=SBIN_PATH), "OpenSSH"),
     "transformers": (lambda: find_spec("transformers"), "Hugging Face's transformers"),
     "torch": (lambda: find_spec("torch"), "PyTorch (.venv/bin/pip install torch)"),
