@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -27,7 +28,7 @@ def running(command, stop_with, **options):
 
 
 @contextmanager
-def postgresql():
+def postgresql() -> Iterator[str]:
     initdb, postgres, ready = (find(n, "PostgreSQL") for n in ("initdb", "postgres", "pg_isready"))
     port = free_port()
     with tempfile.TemporaryDirectory() as folder:
@@ -44,7 +45,7 @@ def postgresql():
 
 
 @contextmanager
-def redis(port=None):
+def redis(port: int | None = None) -> Iterator[str]:
     port = port or free_port()
     serve = [find("redis-server", "Redis"), "--port", str(port), "--bind", "127.0.0.1"]
     with running([*serve, "--save", "", "--databases", "1024"], signal.SIGKILL):

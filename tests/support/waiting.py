@@ -1,10 +1,14 @@
 import socket
 import time
+from collections.abc import Callable
+from typing import TypeVar
 
 import psutil
 
+T = TypeVar("T")
 
-def wait_for(condition, timeout_s=60):
+
+def wait_for(condition: Callable[[], T], timeout_s: float = 60) -> T:
     """The condition's first true value. The limit is generous: it only ends a test that hangs."""
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):
@@ -13,7 +17,7 @@ def wait_for(condition, timeout_s=60):
     return value
 
 
-def free_port():
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
 
