@@ -3,29 +3,41 @@
 import logging
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 from django.db import connection
+
+from portal import locks
 
 logger = logging.getLogger(__name__)
 
 
 class Chore:
-    """Runs once at a time in each process."""
+    """Runs once at a time among all processes, under the lock of its name."""
 
     def __init__(
-        self, work: Callable[[], object], is_due: Callable[[], bool] = lambda: True
+        self, name: str, work: Callable[[], object], is_due: Callable[[], bool] = lambda: True
     ) -> None:
-        self._work, self._is_due, self._running = work, is_due, threading.Lock()
+        self._name, self._work, self._is_due = name, work, is_due
 
     def start(self) -> None:
-        if not self._running.locked() and self._is_due() and self._running.acquire(blocking=False):
-            threading.Thread(target=self._run, name=self._work.__name__, daemon=True).start()
+        if lock := locks.try_to_take(self._name):
+            with ExitStack() as stack:
+                stack.enter_context(lock)
+                if self._is_due():  # under the lock, or another process may just have done it
+                    start_thread(self._work, stack.pop_all())
 
-    def _run(self) -> None:
+
+def start_thread(
+    work: Callable[[], object], holding: AbstractContextManager[object] | None = None
+) -> None:
+    def run() -> None:
         try:
-            self._work()
+            with holding or nullcontext():
+                work()
         except Exception:
-            logger.exception("Background work failed: %s", self._work.__name__)
+            logger.exception("Background work failed: %s", work.__name__)
         finally:
-            self._running.release()
             connection.close()
+
+    threading.Thread(target=run, name=work.__name__, daemon=True).start()

@@ -13,6 +13,7 @@ from portal.jobs.models import Attempt, Job, Snapshot, Template, Worker
 from portal.notices.models import Notice
 from portal.telemetry.logs import log_of, outputs_of
 
+LOCK = "prune"  # a backup holds it too
 BATCH = 500
 UPLOAD_TIME = timedelta(days=1)  # a younger file may be about to get its row
 

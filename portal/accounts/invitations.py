@@ -14,7 +14,7 @@ from portal.accounts import tokens
 from portal.accounts.models import SignInWith, User
 from portal.audit.actors import acting_as, current
 from portal.audit.services import record
-from portal.background import Chore
+from portal.background import start_thread
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def mail_invitations(users: Iterable[User]) -> None:
             for user in users:
                 invite(user, "", by_email=True)
 
-    Chore(invitations).start()
+    start_thread(invitations)
 
 
 def mail_reset(email: str) -> None:
@@ -57,7 +57,7 @@ def mail_reset(email: str) -> None:
         for user in users:
             _mail(user, "Choose a new password", _reset_text(user))
 
-    Chore(resets).start()
+    start_thread(resets)
 
 
 def _path(user: User) -> str:

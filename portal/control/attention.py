@@ -9,6 +9,8 @@ from django.utils import timezone
 
 from portal.accounting import budgets
 from portal.accounts.models import User
+from portal.control import doubts
+from portal.control.models import SchedulerOptions
 from portal.health import idling
 from portal.health.inspector import describe_outsiders
 from portal.inventory import guarantees
@@ -45,12 +47,24 @@ class Item:
 def items() -> list[Item]:
     now, nodes = timezone.now(), inventory.current_nodes()
     found = [
+        *_scheduler(),
         *(item for node in nodes for item in _of_node(node)),
         *(item for node in nodes for gpu in node.gpus.all() for item in _of_gpu(gpu)),
         *(*_idle_jobs(), *_overruns(now), *_stuck_jobs(), *_budgets(now)),
         *(*_guarantees(), *_slow_nodes(nodes)),
     ]
     return sorted(found, key=lambda item: LEVELS.index(item.level))
+
+
+def _scheduler() -> Iterator[Item]:
+    options = SchedulerOptions.current()
+    if since := options.paused_at:
+        title = "Scheduling is paused"
+        yield Item("paused", "error", title, options.pause_reason, ("resume_scheduling",), since)
+    if held := doubts.held().count():
+        title = f"{words.count(held, 'job')} may have run since the backup"
+        text = "Each waits until it is released or cancelled. Owners can do either."
+        yield Item("restored_jobs", "warning", title, text, ("release_all",))
 
 
 def _of_node(node: Node) -> Iterator[Item]:
@@ -70,7 +84,10 @@ def _of_node(node: Node) -> Iterator[Item]:
     if node.problem:
         yield item("node_problem", "warning", "reports a problem", node.problem)
     if node.unknown_workers:
-        text = f"It runs {words.count(node.unknown_workers, 'job')} that the portal does not know."
+        text = (
+            f"It runs {words.count(node.unknown_workers, 'job')} that the portal does not know. "
+            "Nothing is killed, and the node gets no new job meanwhile."
+        )
         yield item("unknown_jobs", "warning", "runs unknown jobs", text)
 
 

@@ -3,6 +3,7 @@ import logging
 from django.db import models
 from pydantic import TypeAdapter, ValidationError
 
+from portal.jobs.models import Attempt, Job
 from scheduler.model import Memory
 
 logger = logging.getLogger(__name__)
@@ -22,6 +23,9 @@ class SchedulerOptions(models.Model):
     """At most one row: what an admin has chosen."""
 
     policy = models.CharField(max_length=16, default="default")
+    paused_at = models.DateTimeField(null=True)
+    pause_reason = models.CharField(max_length=200, blank=True)
+    backup_made_at = models.DateTimeField(null=True)  # from a restore, until no Doubt is left
 
     @classmethod
     def current(cls) -> "SchedulerOptions":
@@ -50,3 +54,10 @@ class SchedulerMemory(models.Model):
         row.solver_runs += solver_runs
         row.solver_fallbacks += solver_fallbacks
         row.save()
+
+
+class Doubt(models.Model):
+    """A job that had not ended in a backup that was restored. It may have run since."""
+
+    job = models.OneToOneField(Job, models.CASCADE, primary_key=True, related_name="doubt")
+    attempt = models.ForeignKey(Attempt, models.CASCADE, null=True, related_name="+")  # open then

@@ -1,6 +1,7 @@
 """The live policy, and how its solver has fared."""
 
 from dataclasses import dataclass
+from datetime import datetime
 
 from django.db import transaction
 from rest_framework import serializers
@@ -17,6 +18,8 @@ class Status:
     policy: str
     solver_runs: int
     solver_fallbacks: int
+    paused_at: datetime | None
+    pause_reason: str
 
 
 class ChoiceSerializer(StrictSerializer):
@@ -27,7 +30,14 @@ class ChoiceSerializer(StrictSerializer):
 
 def status() -> Status:
     kept = SchedulerMemory.objects.first() or SchedulerMemory()
-    return Status(SchedulerOptions.current().policy, kept.solver_runs, kept.solver_fallbacks)
+    chosen = SchedulerOptions.current()
+    return Status(
+        chosen.policy,
+        kept.solver_runs,
+        kept.solver_fallbacks,
+        chosen.paused_at,
+        chosen.pause_reason,
+    )
 
 
 def choose(data: object) -> str:

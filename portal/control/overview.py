@@ -237,7 +237,7 @@ def gpu_view(
         "held": holder,
         "unreachable": node.state != NodeState.ONLINE,
         "drained": gpu.drain_reason or node.is_out,
-        "occupied": gpu.outsiders,
+        "occupied": gpu.outsiders or node.unknown_workers,
         "reserved": reserved_for,
         "free": True,
     }

@@ -5,7 +5,7 @@ from datetime import datetime
 from django.core.cache import cache
 from django.utils import timezone
 
-from portal import celery, wakeups
+from portal import celery, locks, wakeups
 from portal.accounting import budgets, pruning
 from portal.background import Chore
 from portal.celery import app
@@ -29,7 +29,9 @@ def run_tick() -> None:
 
 @app.task(name=celery.PUBLISH)
 def publish() -> None:
-    overview.publish()
+    if lock := locks.try_to_take("publish"):  # or an older picture could follow a newer one
+        with lock:
+            overview.publish()
 
 
 @app.task(name=celery.ROLL_UP)
@@ -59,8 +61,8 @@ def prune() -> None:
     pruning.prune(timezone.now())
 
 
-_watching = Chore(watch)
-_pruning = Chore(prune, lambda: cache.add("pruned", True, PRUNE_EVERY_S))
+_watching = Chore("watch", watch)
+_pruning = Chore(pruning.LOCK, prune, lambda: cache.add("pruned", True, PRUNE_EVERY_S))
 
 
 @app.task(name=celery.WATCH)

@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 from django.utils import timezone
 
 from portal import bus, wakeups
+from portal.control import pause
 from portal.control.evict import evict
 from portal.control.lock import tick_lock
 from portal.control.models import Pulse
@@ -26,8 +27,9 @@ def tick() -> bool:
             pulse = _look(now)
             _tell(settle(now, pulse.watching_since))
             release(timezone.now())
-            _tell(evict(timezone.now()))
-            _tell(schedule(timezone.now()))
+            if pause.lets_jobs_move():
+                _tell(evict(timezone.now()))
+                _tell(schedule(timezone.now()))
             if abs(now - pulse.ticked_at) >= NOTE_PULSE_EVERY:
                 Pulse.objects.update(ticked_at=now)
     return held

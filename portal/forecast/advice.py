@@ -9,7 +9,8 @@ from datetime import datetime
 
 from django.core.cache import cache
 
-from portal.control import snapshot
+from portal.control import pause, snapshot
+from portal.control.models import SchedulerOptions
 from portal.forecast import effort, estimates
 from portal.forecast.estimates import PENDING, Expected
 from portal.jobs import dependencies
@@ -52,7 +53,7 @@ class Advice:
 def for_job(job: Job) -> Advice:
     """The reason is the tick's own, as everywhere else."""
     reason, stored = model.Reason(job.reason_code, job.reason_text), estimates.stored(job)
-    if job.state != State.QUEUED or job.hold or job.is_sweep:
+    if job.state != State.QUEUED or job.hold or job.is_sweep or stored == estimates.PAUSED:
         return Advice(reason, stored)
     advice = _cached(f"job-{job.pk}", lambda: _advise_queued(job.pk))
     # The background run looks further ahead, but may be from when a node was away.
@@ -66,6 +67,8 @@ def for_submission(job: Job) -> Advice:
     hold, reason = dependencies.first_hold(job)
     if hold or job.not_before:
         return Advice(reason, estimates.HELD_BACK)
+    if paused := pause.reason(SchedulerOptions.current()):
+        return Advice(paused, estimates.PAUSED)
     key = digest_of([job.owner_id, job.spec(private=True)])
     return _cached(key, lambda: _advise_new(job))
 

@@ -8,10 +8,10 @@ from django.core.cache import cache
 from django.db.models import Min
 from django.utils import timezone
 
-from portal.control import snapshot
+from portal.control import pause, snapshot
 from portal.forecast import effort
 from portal.forecast.models import Estimate
-from portal.jobs.models import Job, State
+from portal.jobs.models import Hold, Job, State
 from scheduler import forecast
 from scheduler.cycle import decide
 
@@ -20,6 +20,7 @@ KEEP_S = 60  # running jobs' progress changes no version, so an estimate also si
 BATCH = 500
 JUDGED_JOBS = 500
 VERSION, RESTING = "forecast-version", "forecast-resting"
+NO_ESTIMATE = forecast.NO_ESTIMATE | {"paused": "It waits until a person lets it go on."}
 
 
 @dataclass(frozen=True)
@@ -30,17 +31,20 @@ class Expected:
 
     @property
     def why_none_text(self) -> str:
-        return forecast.NO_ESTIMATE.get(self.why_none, "")
+        return NO_ESTIMATE.get(self.why_none, "")
 
 
 PENDING = Expected(None, why_none="pending")
 HELD_BACK = Expected(None, why_none="held_back")
+PAUSED = Expected(None, why_none="paused")
 
 
 def stored(job: Job) -> Expected:
     """Select the job's `estimate` and prefetch its `attempts`, and this makes no query."""
     if job.state != State.QUEUED:
         return Expected(None)
+    if job.hold == Hold.RESTORED or job.reason_code == pause.PAUSED:
+        return PAUSED
     if job.hold:
         return HELD_BACK
     row: Estimate | None = getattr(job, "estimate", None)

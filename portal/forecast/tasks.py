@@ -18,7 +18,7 @@ def _refresh_estimates() -> None:
         sys.setswitchinterval(usual_s)
 
 
-_estimating = Chore(_refresh_estimates, estimates.are_due)
+_estimating = Chore("forecast", _refresh_estimates, estimates.are_due)
 
 
 @app.task(name=celery.FORECAST)

@@ -49,7 +49,7 @@ def for_scheduler(nodes: list[Node]) -> tuple[model.Node, ...]:
             cpus=node.cpus,
             memory_mib=node.memory_mib,
             rack=node.rack,
-            online=node.state == NodeState.ONLINE and not node.is_out,
+            online=node.state == NodeState.ONLINE and not (node.is_out or node.unknown_workers),
             needs_account=node.switches_accounts,
             only_account=node.only_account,
             features=frozenset(node.features),

@@ -48,6 +48,7 @@ class Hold(models.TextChoices):
     DEPENDENCY = "dependency"
     SINGLETON = "singleton"
     TURN = "turn"  # a task, until its sweep lets it out
+    RESTORED = "restored"  # it may have run since the backup, so a person decides
 
 
 class News(models.TextChoices):

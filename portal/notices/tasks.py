@@ -3,8 +3,8 @@ from portal.background import Chore
 from portal.celery import app
 from portal.notices import delivery, services
 
-_announcing = Chore(services.announce_events, lambda: services.untold().exists())
-_delivering = Chore(delivery.deliver, lambda: delivery.due().exists())
+_announcing = Chore("announce", services.announce_events, lambda: services.untold().exists())
+_delivering = Chore("deliver", delivery.deliver, lambda: delivery.due().exists())
 
 
 @app.task(name=celery.NOTIFY)

@@ -21,6 +21,8 @@ ACTIONS = {
     "extend": ("Extend 4 h", "job-extend", ""),
     "reclaim": ("Reclaim", "job-reclaim", "Cancel the job, and tell its owner why?"),
     "cancel": ("Cancel job", "job-cancel", "Cancel the job?"),
+    "resume_scheduling": ("Resume", "scheduler-resume", ""),
+    "release_all": ("Release all", "scheduler-release", "Run them all, perhaps a second time?"),
 }
 
 
@@ -43,7 +45,8 @@ def page(request: SignedIn) -> HttpResponse:
 
 def _page_of(item: Item) -> str:
     pages = {"job": item.job, "node": item.node, "team-edit": item.team, "user-edit": item.user}
-    return next((reverse(k, args=[v]) for k, v in pages.items() if v), reverse("people"))
+    otherwise = {"paused": "scheduler", "restored_jobs": "queue"}.get(item.kind, "people")
+    return next((reverse(k, args=[v]) for k, v in pages.items() if v), reverse(otherwise))
 
 
 def _buttons(item: Item) -> list[Button]:

@@ -6,7 +6,7 @@ from django.utils import timezone
 from django.utils.functional import SimpleLazyObject
 
 from portal.accounts.models import User
-from portal.control.models import Pulse
+from portal.control.models import Pulse, SchedulerOptions
 from portal.inventory.models import Node
 from portal.notices import services as notices
 
@@ -29,7 +29,12 @@ def banners(request: HttpRequest) -> dict[str, Any]:
     def unread() -> int:
         return notices.unread(request.user)[:100].count() if isinstance(request.user, User) else 0
 
-    return {"banners": SimpleLazyObject(facts), "unread": unread, "stalled": _stalled}
+    return {
+        "banners": SimpleLazyObject(facts),
+        "unread": unread,
+        "stalled": _stalled,
+        "scheduling": SchedulerOptions.current,
+    }
 
 
 def _stalled() -> dict[str, datetime | None]:

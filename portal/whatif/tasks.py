@@ -33,7 +33,7 @@ def _replay() -> None:
 
 
 _replaying = Chore(
-    _replay, lambda: (Replay.objects.filter(state=State.QUEUED) | _abandoned()).exists()
+    "replay", _replay, lambda: (Replay.objects.filter(state=State.QUEUED) | _abandoned()).exists()
 )
 
 

@@ -87,6 +87,10 @@ ROUTES = [
             ("jobs/{idle}/extend/", {}, CANCELLERS),
             ("jobs/{idle}/reclaim/", {}, ADMIN),
             ("what-if/", {"policy": "fifo"}, ADMIN),
+            ("scheduler/pause/", {"reason": "x"}, ADMIN),
+            ("scheduler/resume/", {}, ADMIN),
+            ("scheduler/release/", {}, ADMIN),
+            ("jobs/{job}/release/", {}, CANCELLERS),
         )
     ),
     ("POST", "api/v1/nodes/n1/gpus/{gpu}/drain/", {"reason": "x"}, ADMIN),

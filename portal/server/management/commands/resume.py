@@ -1,0 +1,32 @@
+from typing import Any
+
+from django.core.management import CommandParser
+
+from portal.control import doubts, pause
+from portal.server import database
+from portal.server.user_command import AuditedCommand
+from scheduler import words
+
+
+class Command(AuditedCommand):
+    help = "Resume scheduling, after `pause` or `restore`."
+    requires_system_checks = ()
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument(
+            "--release",
+            action="store_true",
+            help="also let the jobs run that may have run since the backup",
+        )
+
+    def handle(self, *args: Any, **options: Any) -> str:
+        database.migrate_if_new()
+        if options["release"]:
+            self.stdout.write(f"Released {words.count(doubts.release(), 'job')}.")
+        pause.resume()
+        if held := doubts.held().count():
+            self.stdout.write(
+                f"{words.count(held, 'job')} may have run since the backup. "
+                "Their owners decide, or add --release."
+            )
+        return "Scheduling has resumed."
