@@ -46,6 +46,12 @@ state_dir_option = click.option(
     envvar="GPUYARD_AGENT_DIR",
     help="Where the token and the journal are kept; a local disk.",
 )
+docker_option = click.option(
+    "--docker-socket",
+    type=click.Path(dir_okay=False, readable=False, resolve_path=True),
+    envvar="GPUYARD_DOCKER_SOCKET",
+    help="Run registries' images in the Docker engine at this socket.",
+)
 
 
 @click.group()
@@ -67,6 +73,7 @@ def main() -> None:
     "--simulate", metavar="TYPE:COUNT:GIB", callback=_check_simulation, help="Simulated GPUs."
 )
 @click.option("--no-run", is_flag=True, help="Only join; `gpuyard-agent run` follows later.")
+@docker_option
 @state_dir_option
 def join(url: str, token: str, name: str, no_run: bool, state_dir: Path, **options: Any) -> None:
     """Join the portal at URL with a one-time TOKEN from its Nodes page, then run."""
@@ -86,10 +93,11 @@ def join(url: str, token: str, name: str, no_run: bool, state_dir: Path, **optio
 
 
 @main.command()
+@docker_option
 @state_dir_option
-def run(state_dir: Path) -> None:
+def run(state_dir: Path, docker_socket: str | None) -> None:
     """Run a node that has joined. Stopping the agent leaves its jobs running."""
-    _run(state_dir)
+    _run(state_dir, docker_socket)
 
 
 def _trade_token(url: str, token: str, name: str) -> dict[str, str]:
@@ -111,7 +119,7 @@ def _trade_token(url: str, token: str, name: str) -> dict[str, str]:
         raise click.ClickException(f"no gpuyard portal answers at {url}: {error}") from None
 
 
-def _run(state_dir: Path) -> None:
+def _run(state_dir: Path, docker_socket: str | None = None) -> None:
     try:
         identity = read_json(state_dir / IDENTITY)
         if not identity:
@@ -123,11 +131,14 @@ def _run(state_dir: Path) -> None:
             backend = SimulatedBackend(
                 identity["name"], made_up[1], int(made_up[2]), int(made_up[3]) << 10, state_dir
             )
+        runtimes, engine = host.runtimes(), docker_socket or identity.get("docker_socket") or ""
+        if engine:
+            host.follow_docker(runtimes, engine)
         settings = Settings(
             url=identity["url"],
             token=identity["token"],
             state_dir=state_dir,
-            rules=Rules(identity["name"], cgroups.probe(), runtimes=host.runtimes()),
+            rules=Rules(identity["name"], cgroups.probe(), runtimes=runtimes, docker_socket=engine),
             cpus=identity["cpus"] or host.cpus(),
             memory_mib=(identity["memory_gib"] or 0) << 10 or host.memory_mib(),
             address=identity["address"],

@@ -16,7 +16,7 @@ from websockets.exceptions import InvalidStatus, WebSocketException
 
 from agents import host, protocol
 from agents.devices.base import Backend, Reading
-from agents.journal import JournalError, current_boot_id, open_fifo, poke, try_lock
+from agents.journal import JournalError, current_boot_id, open_fifo, poke, try_lock, uptime_s
 from agents.launch import own_account
 from agents.orders import Rules
 from agents.protocol import Call, Desired, Inventory, Report
@@ -153,6 +153,8 @@ class Agent:
                     samples=samples,
                     logs=logs,
                     outputs=outputs,
+                    cpu_s={} if samples is None else self._workers.cpu_s(),
+                    uptime_s=uptime_s(),
                     progress=self._workers.progress(
                         w.key for w in workers if w.ended_at or samples is not None
                     ),

@@ -1,15 +1,21 @@
 """What the machine has, apart from GPUs."""
 
+import logging
 import os
 import shutil
+import threading
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from agents.protocol import RENDEZVOUS_PORTS
-from agents.runtimes import RUNTIMES
+from agents.runtimes import RUNTIMES, engine
+
+logger = logging.getLogger(__name__)
 
 SYSTEM_MEMORY_SHARE = 0.05  # never offered to jobs
+ASK_DOCKER_EVERY_S = 15.0
 
 
 def cpus() -> int:
@@ -24,6 +30,27 @@ def memory_mib() -> int:
 def runtimes(names: Iterable[str] = RUNTIMES) -> dict[str, str]:
     """The container runtimes on the PATH, with their programs. The first is preferred."""
     return {name: str(Path(found).resolve()) for name in names if (found := shutil.which(name))}
+
+
+def follow_docker(found: dict[str, str], socket: str) -> None:
+    """Keep Docker among the runtimes for as long as the engine at this socket answers."""
+
+    def look() -> None:
+        program = runtimes(["docker"]).get("docker")
+        if program and engine.answers(program, socket):
+            found["docker"] = program
+        elif found.pop("docker", None) or not follower.is_alive():
+            why = f"no engine answers at {socket}" if program else "its client is not on the PATH"
+            logger.warning("Docker is not offered: %s.", why)
+
+    def follow() -> None:
+        while True:
+            time.sleep(ASK_DOCKER_EVERY_S)
+            look()
+
+    follower = threading.Thread(target=follow, daemon=True)
+    look()
+    follower.start()
 
 
 def ephemeral_ports() -> tuple[int, int]:

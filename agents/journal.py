@@ -6,6 +6,7 @@ Every launch imports this, so it uses the standard library alone.
 import fcntl
 import json
 import os
+import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
@@ -25,6 +26,7 @@ Cause = Literal[
     "launch_error",
     "lost",
     "requeue",
+    "lease",
 ]
 SignalTarget = Literal["handlers", "main", "all"]
 
@@ -64,6 +66,8 @@ class Order:
     outputs: list[str] = field(default_factory=list)
     outputs_cap_bytes: int = 0
     container: dict[str, Any] = field(default_factory=dict)  # see orders.py
+    is_leased: bool = False
+    meters_cpu: bool = False
 
     @property
     def only_serves_srun(self) -> bool:
@@ -79,6 +83,15 @@ class Status:
     cause: Cause | None = None
     exit_code: int | None = None
     detail: str = ""
+    time_limit_s: float | None = None  # the one that it keeps; older supervisors do not say
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What the portal may change while a worker runs."""
+
+    time_limit_s: float | None = None  # in place of the order's
+    lease_until: float = 0.0  # by `uptime_s`
 
 
 class Record:
@@ -89,6 +102,9 @@ class Record:
         self.outputs = Log(folder / "outputs")  # one tar file
         self.keep_scratch = folder / "keep-scratch"  # it holds outputs that did not come back
         self.control = folder / "control"  # a FIFO that wakes the supervisor
+        self.lease_over = folder / "lease-over"  # for good, whatever renewal comes late
+        self.cleared = folder / "cleared"  # what the supervisor starts now is not the job's
+        self.cpu = folder / "cpu"  # the seconds that it has used, if they are metered
         self.agent_wake = folder.parent.parent / "wake"
 
     def create(self) -> None:
@@ -106,6 +122,19 @@ class Record:
 
     def write_status(self, status: Status) -> None:
         write_json(self.folder / "status.json", asdict(status))
+
+    def terms(self) -> Terms:
+        try:
+            return Terms(**self._read("terms.json", Terms))
+        except (JournalError, OSError):  # the stricter reading
+            return Terms()
+
+    def write_terms(self, terms: Terms) -> None:
+        write_json(self.folder / "terms.json", asdict(terms))
+        poke(self.control)
+
+    def lease_left_s(self) -> float:
+        return 0.0 if self.lease_over.exists() else self.terms().lease_until - uptime_s()
 
     def mark_started(self, boot_id: str) -> bool:
         """Take the one right to start this worker. It is on disk before the command runs."""
@@ -146,7 +175,7 @@ class Record:
             os.close(descriptor)
         return descriptor is None
 
-    def _read(self, name: str, kind: type[Order | Status]) -> dict[str, Any]:
+    def _read(self, name: str, kind: type[Order | Status | Terms]) -> dict[str, Any]:
         known = {field.name for field in fields(kind)}
         return {key: value for key, value in read_json(self.folder / name).items() if key in known}
 
@@ -202,3 +231,8 @@ def poke(fifo: Path) -> None:
 
 def current_boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def uptime_s() -> float:
+    """The same for every process. Nobody can set it, and it counts a suspension too."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)

@@ -17,6 +17,7 @@ from agents.runtimes import RUNTIMES
 from agents.runtimes.base import ENTERED, Runtime
 
 CODE = "code"  # in the scratch folder, where a snapshot is unpacked
+SCRIPT = "script"
 COLLECT_WITHIN_S = 900
 _INCOMPLETE = "\0"
 
@@ -24,7 +25,8 @@ _INCOMPLETE = "\0"
 def launch(order: Order, cgroup: Cgroup, record: Record) -> tuple[int, int]:
     """The command's process id, and a pipe that carries its output."""
     output, output_writer = os.pipe()
-    pid, message = _in_child(lambda: _become_job(order, cgroup, record, output_writer))
+    become = _become_docker_client if _uses_docker(order) else _become_job
+    pid, message = _in_child(lambda: become(order, cgroup, record, output_writer))
     os.close(output_writer)
     if message:
         os.waitpid(pid, 0)
@@ -32,14 +34,16 @@ def launch(order: Order, cgroup: Cgroup, record: Record) -> tuple[int, int]:
     return pid, output
 
 
-def start_shell(order: Order, cgroup: Cgroup, command: str, term: str, streams: list[int]) -> int:
-    return _spawn(lambda: _become_shell(order, cgroup, command, term, streams), streams[2])
+def start_shell(
+    order: Order, cgroup: Cgroup, record: Record, command: str, term: str, streams: list[int]
+) -> int:
+    return _spawn(lambda: _become_shell(order, cgroup, record, command, term, streams), streams[2])
 
 
-def start_removing_container(order: Order) -> int:
+def start_removing_container(order: Order, record: Record) -> int:
     def remove() -> None:
         account = _switch_account(order.account)
-        runtime = _runtime(order, account)
+        runtime = _runtime(order, account, record)
         if argv := runtime.remove():
             env = runtime.own_environment(_environment(order, account, Path("/")))
             _execute(argv, env, [os.open(os.devnull, os.O_RDWR)] * 3)
@@ -111,20 +115,10 @@ def _become_job(order: Order, cgroup: Cgroup, record: Record, output: int) -> No
 
         sources = batch.read_sources()
         batch.name_the_nodes(order.batch, record.folder)
-    if order.snapshot:
-        from agents import archives
-
-        snapshot = open(order.snapshot, "rb")  # noqa: SIM115
-    account = _switch_account(order.account)
-    # From here on, every file is opened with the owner's rights and no more.
-    os.umask(0o022)
-    Path(order.scratch).mkdir(mode=0o700)
-    if order.snapshot:
-        archives.unpack(snapshot, Path(order.scratch, CODE))
-    env = _environment(order, account, workdir := _enter(order, account.pw_dir))
+    account, workdir, env = _move_in(order)
     argv, streams = _argv(order), (output, output)
     if order.container:
-        runtime = _runtime(order, account)
+        runtime = _runtime(order, account, record)
         runtime.prepare(env, workdir)
         argv, env = runtime.run(workdir) + runtime.inside(argv), runtime.own_environment(env)
     if order.batch:
@@ -136,8 +130,47 @@ def _become_job(order: Order, cgroup: Cgroup, record: Record, output: int) -> No
     _execute(argv, env, (os.open(os.devnull, os.O_RDONLY), *streams))
 
 
+def _move_in(order: Order) -> tuple[pwd.struct_passwd, Path, dict[str, str]]:
+    """Become the owner, fill the scratch folder, and enter the working folder."""
+    if order.snapshot:
+        from agents import archives
+
+        snapshot = open(order.snapshot, "rb")  # noqa: SIM115
+    account = _switch_account(order.account)
+    # From here on, every file is opened with the owner's rights and no more.
+    os.umask(0o022)
+    Path(order.scratch).mkdir(mode=0o700, exist_ok=_uses_docker(order))
+    if order.snapshot:
+        archives.unpack(snapshot, Path(order.scratch, CODE))
+    if order.script:
+        Path(order.scratch, SCRIPT).write_bytes(order.script.encode())
+        Path(order.scratch, SCRIPT).chmod(0o700)
+    workdir = _enter(order, account.pw_dir)
+    return account, workdir, _environment(order, account, workdir)
+
+
+def _become_docker_client(order: Order, cgroup: Cgroup, record: Record, output: int) -> NoReturn:
+    """It keeps the agent's rights, so a child of it touches the owner's files."""
+    from agents.runtimes.docker import Docker
+
+    def prepare() -> str:
+        _, workdir, env = _move_in(order)
+        docker.prepare(env, workdir)
+        return ""
+
+    cgroup.join()
+    os.setsid()
+    docker = Docker(order, _account_named(order.account), record)
+    docker.make_scratch()
+    child, message = _in_child(prepare)
+    if os.waitpid(child, 0)[1]:
+        raise LaunchError(message)
+    argv = docker.run(Path("/")) + docker.inside(_argv(order))
+    _execute(argv, docker.own_environment({}), (os.open(os.devnull, os.O_RDONLY), output, output))
+
+
 def _become_shell(
-    order: Order, cgroup: Cgroup, command: str, term: str, streams: list[int]
+    order: Order, cgroup: Cgroup, record: Record, command: str, term: str, streams: list[int]
 ) -> NoReturn:
     _reset_signals()
     _let_go_of_the_supervisors_files(streams)
@@ -145,22 +178,25 @@ def _become_shell(
     os.setsid()
     if os.isatty(streams[0]):
         fcntl.ioctl(streams[0], termios.TIOCSCTTY, 0)
-    for stream in streams if order.account else ():
-        with suppress(OSError):  # so that it can open /dev/stdout and its terminal by name
-            os.fchown(stream, pwd.getpwnam(order.account).pw_uid, -1)
-    account = _switch_account(order.account)
-    os.umask(0o022)
-    env = _environment(order, account, workdir := _enter(order, account.pw_dir))
-    env |= {"TERM": term} if term else {}
+    if _uses_docker(order):
+        account, workdir = _account_named(order.account), Path("/")
+    else:
+        for stream in streams if order.account else ():
+            with suppress(OSError):  # so that it can open /dev/stdout and its terminal by name
+                os.fchown(stream, pwd.getpwnam(order.account).pw_uid, -1)
+        account = _switch_account(order.account)
+        os.umask(0o022)
+        workdir = _enter(order, account.pw_dir)
+    env = _environment(order, account, workdir) | ({"TERM": term} if term else {})
     has_own = not order.container and Path(env["SHELL"]).name not in ("nologin", "false")
     own = env["SHELL"] if has_own else _bash(order)
     argv = [_bash(order), "-c", "--", command] if command else [own]
     if order.container:
-        while not Path(order.scratch, ENTERED).exists():  # its image is still being pulled
+        while not os.path.lexists(Path(order.scratch, ENTERED)):  # its image is being pulled
             time.sleep(0.1)
-        runtime = _runtime(order, account)
-        argv = runtime.enter(workdir, os.isatty(streams[0])) + runtime.inside(argv)
-        env = runtime.own_environment(env)
+        runtime = _runtime(order, account, record)
+        entry = runtime.enter(workdir, os.isatty(streams[0]))
+        argv, env = entry + runtime.inside(argv, term), runtime.own_environment(env)
     _execute(argv, env, streams)
 
 
@@ -176,7 +212,15 @@ def _let_go_of_the_supervisors_files(kept: list[int]) -> None:
             os.close(descriptor)
 
 
-def _runtime(order: Order, account: pwd.struct_passwd) -> Runtime:
+def _uses_docker(order: Order) -> bool:
+    return order.container.get("runtime") == "docker"
+
+
+def _runtime(order: Order, account: pwd.struct_passwd, record: Record) -> Runtime:
+    if _uses_docker(order):
+        from agents.runtimes.docker import Docker
+
+        return Docker(order, account, record)
     return RUNTIMES[order.container["runtime"]](order, account.pw_dir)
 
 
@@ -210,6 +254,15 @@ def _environment(order: Order, account: pwd.struct_passwd, workdir: Path) -> dic
 
 
 def _switch_account(name: str) -> pwd.struct_passwd:
+    account = _account_named(name)
+    if name:
+        os.initgroups(name, account.pw_gid)
+        os.setgid(account.pw_gid)
+        os.setuid(account.pw_uid)
+    return account
+
+
+def _account_named(name: str) -> pwd.struct_passwd:
     if not name:
         return own_account()
     try:
@@ -218,9 +271,6 @@ def _switch_account(name: str) -> pwd.struct_passwd:
         raise LaunchError(f"The Unix account {name} does not exist on this node.") from None
     if account.pw_uid == 0:
         raise LaunchError(f"The Unix account {name} is root, and jobs never run as root.")
-    os.initgroups(name, account.pw_gid)
-    os.setgid(account.pw_gid)
-    os.setuid(account.pw_uid)
     return account
 
 
@@ -253,10 +303,7 @@ def _argv(order: Order) -> list[str]:
     bash = _bash(order)
     if not order.script:
         return [bash, "-c", "--", order.command]
-    script = Path(order.scratch, "script")
-    script.write_bytes(order.script.encode())
-    script.chmod(0o700)
     # We read the #! line ourselves, since the scratch folder may be mounted noexec.
     first_line = (order.script.lstrip() if order.batch else order.script).partition("\n")[0]
     interpreter = first_line[2:].strip().split(maxsplit=1) if first_line.startswith("#!") else []
-    return [*(interpreter or [bash]), str(script), *order.args]
+    return [*(interpreter or [bash]), f"{order.scratch}/{SCRIPT}", *order.args]

@@ -12,6 +12,7 @@ from pathlib import Path
 from agents import processes
 from agents.frames import RefusedError
 from agents.journal import Order
+from agents.runtimes import engine
 
 WEB_SOCKET = "web.sock"  # in the scratch folder, which is closed to other accounts
 CONNECT_WITHIN_S = 5.0
@@ -19,8 +20,9 @@ _LISTEN = "0A"
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
-def connect_to_port(port: int, supervisor: int) -> socket.socket:
-    own = _sockets_of(processes.descendants(supervisor))
+def connect_to_port(port: int, supervisor: int, folder: Path | None = None) -> socket.socket:
+    in_docker = engine.pids_of(folder) if folder else set()
+    own = _sockets_of(processes.descendants(supervisor) | in_docker)
     listening = _listening(port)
     if not listening or not listening.keys() <= own:
         raise RefusedError(f"No process of this job listens on port {port}, or not it alone.")

@@ -43,6 +43,7 @@ class Rules:
     as_own_account: bool = False
     env: Mapping[str, str] = field(default_factory=dict)
     runtimes: Mapping[str, str] = field(default_factory=dict)  # for containers, with their programs
+    docker_socket: str = ""
     simulated: bool = False
 
     @property
@@ -57,8 +58,11 @@ def order_for(
     hidden = hidden_minors(launch.gpus, reading) if "gpus" in rules.cgroup_parents else None
     scratch = f"{tempfile.gettempdir()}/gpuyard-job-{launch.job_id}-{secrets.token_hex(8)}"
     container = _container(launch, rules)
-    # Podman puts only the job's own GPUs into the container, where they count from 0.
-    is_alone = hidden is not None or (container.get("runtime") == "podman" and not rules.simulated)
+    if container.get("runtime") == "docker":  # root mounts it, so its owner must not swap it
+        container["holder"], scratch = scratch, f"{scratch}/job"
+    # These put only the job's own GPUs into the container, where they count from 0.
+    isolates = container.get("runtime") in ("podman", "docker") and not rules.simulated
+    is_alone = hidden is not None or isolates
     visible = visible_devices(launch.gpus, reading, is_alone)
     env = {
         **_defaults(launch),
@@ -106,18 +110,24 @@ def order_for(
         outputs=list(launch.outputs),
         outputs_cap_bytes=launch.outputs_cap_bytes,
         container=container,
+        is_leased=launch.is_leased,
+        meters_cpu=launch.meters_cpu,
     )
 
 
 def _container(launch: Launch, rules: Rules) -> dict[str, Any]:
     if launch.container is None:
         return {}
-    if not rules.runtimes:
+    runtimes = dict(rules.runtimes)  # Docker comes and goes with its engine
+    if not runtimes:
         raise LaunchError("This node no longer has a container runtime.")
-    name, program = next(iter(rules.runtimes.items()))
+    wanted = "apptainer" if protocol.needs_apptainer(launch.container.image) else "docker"
+    name = wanted if wanted in runtimes else next(iter(runtimes))
+    program = runtimes[name]
     return launch.container.model_dump() | {
         "runtime": name,
         "program": program,
+        "socket": rules.docker_socket,
         "path": f"{Path(program).parent}:{STANDARD_PATH}",
         "gpus": [] if rules.simulated else list(launch.gpus),
     }

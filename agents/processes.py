@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -45,10 +46,44 @@ def descends_from(pid: int, folder: Path) -> bool | None:
     return False
 
 
-def marked(key: str) -> set[int]:
+def marked(key: str, variable: str = WORKER_VARIABLE) -> set[int]:
     """The worker's processes by their environment: the last resort once its supervisor is dead."""
-    mark = f"{WORKER_VARIABLE}={key}".encode()
+    mark = f"{variable}={key}".encode()
     return {pid for pid, environ in _each("environ") if mark in environ.split(b"\0")}
+
+
+def in_container(container_id: str) -> set[int]:
+    """By the cgroup that an engine names after it, which no process of it can leave."""
+    own = re.compile(rf"/(docker-|libpod-)?{container_id}(\.scope)?(/|$)".encode(), re.MULTILINE)
+    return {pid for pid, cgroups in _each("cgroup") if own.search(cgroups) and is_alive(pid)}
+
+
+def is_alive(pid: int) -> bool:
+    return _stat(pid)[:1] not in ([], [b"Z"])
+
+
+def parent_of(pid: int) -> int:
+    return int(fields[1]) if (fields := _stat(pid)) else 0
+
+
+def birth(pid: int) -> tuple[float, int]:
+    """Sorts the eldest first."""
+    return int(fields[19]) if (fields := _stat(pid)) else float("inf"), pid
+
+
+def cpu_s(pids: Iterable[int]) -> float:
+    """What they have used, with the children that they and we have waited for."""
+    ticks = sum(int(field) for pid in pids for field in _stat(pid)[11:15])
+    times = os.times()
+    return ticks / os.sysconf("SC_CLK_TCK") + times.children_user + times.children_system
+
+
+def _stat(pid: int) -> list[bytes]:
+    """The fields after its name, or none once it is gone."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return []
 
 
 def handling(pids: Iterable[int], number: int) -> set[int]:

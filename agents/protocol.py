@@ -18,7 +18,8 @@ SNAPSHOT_PATH = "/api/v1/agent/snapshots/"
 SLURM_SCRIPTS, FILES = "Slurm scripts", "snapshots and outputs"
 STREAMS = "interactive jobs"
 CONTAINERS, APPTAINER = "containers", "Apptainer"  # only where a runtime is installed
-FEATURES = (SLURM_SCRIPTS, FILES, STREAMS, CONTAINERS, APPTAINER)
+LEASES, EXTENSIONS = "leases", "extended time limits"
+FEATURES = (SLURM_SCRIPTS, FILES, STREAMS, CONTAINERS, APPTAINER, LEASES, EXTENSIONS)
 HEARTBEAT_S = 2.0
 MAX_MESSAGE_BYTES = 8 << 20
 RENDEZVOUS_PORTS = range(20_000, 30_000)
@@ -110,6 +111,7 @@ class WorkerReport(Message):
     detail: Text = ""
     log_end: Offset = 0
     outputs_end: Offset = 0
+    time_limit_s: Count | None = None  # the one that it keeps, if it can be told another
 
 
 class Progress(Message):
@@ -138,6 +140,8 @@ class Report(Message):
     logs: tuple[LogChunk, ...] = ()
     outputs: tuple[LogChunk, ...] = ()
     progress: dict[Key, Progress] = Field(default_factory=dict)
+    cpu_s: dict[Key, Time] = Field(default_factory=dict)  # used so far, by the metered workers
+    uptime_s: Time | None = None  # the node's clock for leases
 
     @model_validator(mode="after")
     def _known_version(self) -> Self:
@@ -170,6 +174,11 @@ class Container(Message):
     mounts: tuple[str, ...]  # each PATH or PATH:ro
 
 
+def needs_apptainer(image: str) -> bool:
+    """Any runtime pulls from a registry. The rest is Apptainer's."""
+    return image.startswith(("/", "~")) or "://" in image.removeprefix("docker://")
+
+
 class Launch(Message):
     job_id: int
     attempt: int
@@ -198,6 +207,8 @@ class Launch(Message):
     outputs_cap_bytes: int = 0
     web_tool: bool = False
     container: Container | None = None
+    is_leased: bool = False
+    meters_cpu: bool = False
 
 
 class Assignment(Message):
@@ -205,6 +216,8 @@ class Assignment(Message):
     launch: Launch | None = None  # left out once the portal knows that it started
     stop: bool = False
     warn_for_s: float = 0.0  # with `stop`: the job gets its warning first, and so long to act
+    time_limit_s: int | None = None  # once it has been extended
+    lease_until: float = 0.0  # on the clock of the report's `uptime_s`
 
 
 class Call(Message):

@@ -78,7 +78,7 @@ async def _enter(connection: ClientConnection, call: Call, record: Record) -> No
             peer = await asyncio.to_thread(listeners.connect_to_web_tool, order)
         else:
             pid = listeners.peer_of(supervisor)
-            peer = await asyncio.to_thread(listeners.connect_to_port, call.port, pid)
+            peer = await asyncio.to_thread(listeners.connect_to_port, call.port, pid, record.folder)
     return await _relay(connection, peer)
 
 

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from agents import processes
 from agents.cgroups import Cgroup
@@ -28,10 +29,14 @@ from agents.journal import (
 from agents.launch import collect_outputs, launch, start_removing_container, start_shell
 from agents.runtimes.base import ENTERED
 
+if TYPE_CHECKING:
+    from agents.runtimes.engine import Container
+
 FLUSH_S = 0.5  # after a normal exit, for the likes of `> >(tee log)` to finish
 KILL_EVERY_S = 0.05
 REQUEUE_POLL_S = 0.5
 REMOVE_WITHIN_S = 30
+METER_EVERY_S = 4
 TAIL_BYTES = 16_384
 GPU_MEMORY_MESSAGES = (
     b"CUDA out of memory",
@@ -51,6 +56,10 @@ def main() -> None:
     record = Record(Path(folder))
     order = record.order()
     if order and record.mark_started(current_boot_id()):
+        if order.is_leased:
+            from agents import leases
+
+            leases.start_guard(record, order, int(lock))
         Supervisor(record, order).run()
 
 
@@ -70,7 +79,14 @@ class Supervisor:
         self._told_to_leave = False
         self._warned_until = 0.0  # it may finish its checkpoint until then
         self._control = open_fifo(record.control)
-        self._door = Door(partial(start_shell, order, self._cgroup))
+        self._door = Door(partial(start_shell, order, self._cgroup, record))
+        self._metered_at = 0.0
+        self._docker: Container | None = None
+        self._docker_ran_out_of_memory = False
+        if order.container.get("runtime") == "docker":
+            from agents.runtimes import engine
+
+            self._docker = engine.Container(record, order)
 
     def run(self) -> None:
         self._listen()
@@ -79,6 +95,9 @@ class Supervisor:
             self._door.close()
             self._end_every_process()
             self._drain()
+            if self._order.is_leased:
+                with suppress(OSError):
+                    self._record.cleared.touch()
             self._remove_container()
             self._collect()
         self._finish()
@@ -97,6 +116,9 @@ class Supervisor:
         if self._record.stop_requested() or self._record.warning_requested_s():
             self._status = Status(cause="stopped")
             return False
+        if self._lease_left_s() <= 0:
+            self._status = Status(cause="lease")
+            return False
         try:
             self._cgroup.create(order.cpus, order.memory_mib, order.hidden_minors)
             started_at = time.time()
@@ -105,18 +127,23 @@ class Supervisor:
             self._status = Status(cause="launch_error", detail=str(error))
             return False
         self._door.open(self._record.folder)
-        self._save(Status(started_at=started_at))
+        self._save(Status(started_at=started_at, time_limit_s=order.time_limit_s))
         return True
 
     def _watch(self) -> None:
         """Until the command exits or must stop."""
-        deadline = time.monotonic() + (self._order.time_limit_s or float("inf"))
-        warn_at = deadline - self._order.signal_lead_s if self._order.signal else float("inf")
+        began, warned_for = time.monotonic(), 0.0
         cause: Cause | None = None
         while cause is None:
             self._reap()
+            self._meter()
+            deadline = began + self._time_limit_s()
+            is_due = self._order.signal and warned_for != deadline
+            warn_at = deadline - self._order.signal_lead_s if is_due else float("inf")
             if self._told_to_leave:
                 cause = "lost"
+            elif (lease_s := self._lease_left_s()) <= 0 and self._wait_status != 0:
+                cause = "lease"
             elif self._asks_to_be_requeued():
                 cause = "requeue"
             elif self._wait_status is not None:
@@ -129,15 +156,31 @@ class Supervisor:
                 cause = "stopped"
                 self._warn(until=min(time.monotonic() + seconds, deadline))
             elif time.monotonic() >= warn_at:
-                warn_at = float("inf")
+                warned_for = deadline
                 self._warn(until=deadline)
             else:
                 look_s = REQUEUE_POLL_S if self._order.batch else 5
-                self._pump(min(min(deadline, warn_at) - time.monotonic(), look_s))
+                self._pump(min(min(deadline, warn_at) - time.monotonic(), look_s, lease_s))
         detail = (
             "The node shut down, or the job's supervisor was told to." if cause == "lost" else ""
         )
         self._status = replace(self._status, ending_at=time.time(), cause=cause, detail=detail)
+
+    def _time_limit_s(self) -> float:
+        extended_s = self._record.terms().time_limit_s
+        if extended_s and extended_s != self._status.time_limit_s:
+            self._warned_until = 0.0
+            self._save(replace(self._status, time_limit_s=extended_s))
+        return self._status.time_limit_s or float("inf")
+
+    def _lease_left_s(self) -> float:
+        return self._record.lease_left_s() if self._order.is_leased else float("inf")
+
+    def _meter(self) -> None:
+        if self._order.meters_cpu and time.monotonic() >= self._metered_at + METER_EVERY_S:
+            self._metered_at = time.monotonic()
+            with suppress(OSError):
+                self._record.cpu.write_text(f"{processes.cpu_s(self._pids()):.2f}\n")
 
     def _warn(self, until: float) -> None:
         """By default only processes that expect the signal get it: it would kill a shell."""
@@ -145,7 +188,9 @@ class Supervisor:
             signal.Signals[f"SIG{self._order.signal or 'TERM'}"],
             self._order.signal_target,
         )
-        pids = {self._pid} if target == "main" else self._pids()
+        pids = self._pids()
+        if target == "main":
+            pids = self._docker.main_pids() if self._docker else {self._pid}
         if target == "handlers":
             pids = processes.handling(pids, number)
         pids = self._without(pids, job.SRUN, job.LISTENER)
@@ -163,6 +208,9 @@ class Supervisor:
 
     def _end_every_process(self) -> None:
         """TERM, a grace period, then KILL until nothing is left. The portal sets the deadline."""
+        if self._status.cause == "lease":  # a twin may soon start, so there is no grace
+            self._kill_after(0)
+            return
         if self._status.cause == "requeue":  # time to leave by itself, but not the whole warning's
             self._warned_until = time.monotonic() + REQUEUE_POLL_S
         while (left_s := self._warned_until - time.monotonic()) > 0 and not self._is_hurried():
@@ -179,18 +227,22 @@ class Supervisor:
         pause_s = KILL_EVERY_S
         while not self._gone_within(wait_s):
             self._cgroup.kill()
-            processes.signal_all(self._pids(), signal.SIGKILL)
+            processes.signal_all(self._pids() | self._own_pids(), signal.SIGKILL)
             wait_s = pause_s = min(pause_s * 1.2, 5)
 
     def _is_hurried(self) -> bool:
         return self._told_to_leave or self._record.stop_requested()
 
     def _pids(self) -> set[int]:
+        """The job's. Docker's client is spared once there are some, as it carries their output."""
+        return (self._docker and self._docker.pids()) or self._own_pids()
+
+    def _own_pids(self) -> set[int]:
         return processes.descendants(os.getpid()) | self._cgroup.pids()
 
     def _gone_within(self, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
-        while self._reap() or self._cgroup.pids():
+        while self._reap() or self._cgroup.pids() or (self._docker and self._docker.pids()):
             if time.monotonic() >= deadline:
                 return False
             self._pump(min(deadline - time.monotonic(), 0.2))
@@ -207,6 +259,8 @@ class Supervisor:
                 return True
             if pid == self._pid and self._wait_status is None:
                 self._wait_status = status
+            elif self._docker:
+                self._docker.hang_up(pid)
             self._door.exited(pid, _as_exit_code(status))
 
     def _pump(self, timeout_s: float) -> bool:
@@ -232,11 +286,18 @@ class Supervisor:
         self._tail = (self._tail + data)[-TAIL_BYTES:]
 
     def _remove_container(self) -> None:
-        if not self._order.container:
+        if self._docker:
+            self._save(replace(self._status, exit_code=self._exit_code()))
+            self._docker_ran_out_of_memory = self._docker.ran_out_of_memory()
+            while not self._docker.remove():  # until then the GPUs are not free
+                if self._told_to_leave:
+                    sys.exit()  # the agent goes on trying
+                self._pump(1)
+        if self._docker or not self._order.container:
             return
         with suppress(OSError):
             pid, deadline = (
-                start_removing_container(self._order),
+                start_removing_container(self._order, self._record),
                 time.monotonic() + REMOVE_WITHIN_S,
             )
             while not os.waitpid(pid, os.WNOHANG)[0] and time.monotonic() < deadline:
@@ -272,7 +333,7 @@ class Supervisor:
             return "requeue"  # from its handler of TERM
         if self._status.cause != "exit" or not self._wait_status:
             return self._status.cause
-        if self._cgroup.ran_out_of_memory():
+        if self._cgroup.ran_out_of_memory() or self._docker_ran_out_of_memory:
             return "host_memory"
         if any(message in self._tail for message in GPU_MEMORY_MESSAGES):
             return "gpu_memory"

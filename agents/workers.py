@@ -9,14 +9,16 @@ import sys
 import threading
 import time
 from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import cache
 from pathlib import Path
 
 from agents import processes
 from agents.cgroups import Cgroup
 from agents.devices.base import Reading
-from agents.journal import JournalError, LaunchError, Record, Status, try_lock
+from agents.journal import JournalError, LaunchError, Order, Record, Status, Terms, try_lock
 from agents.logs import Log
 from agents.orders import Rules, order_for
 from agents.progress import Tracker
@@ -31,6 +33,7 @@ from agents.protocol import (
     WorkerReport,
 )
 from agents.reconcile import Action, Phase, reconcile
+from agents.runtimes import engine
 from agents.snapshots import Snapshots
 
 logger = logging.getLogger(__name__)
@@ -54,6 +57,8 @@ class Workers:
         self._snapshots = snapshots
         self._desired = Desired(acknowledged=0)
         self._trackers: dict[str, Tracker] = {}
+        self._removers = ThreadPoolExecutor(4)  # an engine may take long, and heartbeats go on
+        self._removals: dict[str, Future[bool]] = {}
 
     def __len__(self) -> int:
         return len(self._records)
@@ -62,6 +67,12 @@ class Workers:
         self._desired = desired
         assignments = {worker.key: worker for worker in desired.workers}
         phases = {key: _phase(record) for key, record in self._records.items()}
+        for key, wish in assignments.items():
+            if phases.get(key) is Phase.LIVE:
+                try:
+                    _pass_on_terms(self._records[key], wish)
+                except OSError:
+                    logger.exception("Could not store the terms of worker %s; trying again", key)
         for key, action in reconcile(desired, phases).items():
             try:
                 self._act(key, action, assignments.get(key) or Assignment(key=key), reading)
@@ -101,6 +112,13 @@ class Workers:
                     found[key] = seen
         return found
 
+    def cpu_s(self) -> dict[str, float]:
+        found = {}
+        for key, record in self._records.items():
+            with suppress(OSError, ValueError):  # not metered, or being written
+                found[key] = float(record.cpu.read_text())
+        return found
+
     def busy_gpus(self) -> dict[str, str]:
         """The worker that runs on each GPU."""
         live = (record for record in self._records.values() if _phase(record) is Phase.LIVE)
@@ -109,8 +127,14 @@ class Workers:
         }
 
     def mark_outsiders(self, samples: Mapping[str, Sample]) -> dict[str, Sample]:
+        @cache
+        def in_docker() -> set[int]:
+            return {pid for r in self._records.values() for pid in engine.pids_of(r.folder)}
+
         def marked(process: GpuProcess) -> GpuProcess:
-            if processes.descends_from(process.pid, self._folder) is False:
+            is_apart = processes.descends_from(process.pid, self._folder) is False
+            # In this order: one that has left since NVML saw it is no outsider either.
+            if is_apart and process.pid not in in_docker() and processes.is_alive(process.pid):
                 return process.model_copy(update={"is_outside": True})
             return process
 
@@ -126,6 +150,7 @@ class Workers:
         record.create()
         self._records[key] = record
         if action is Action.START and wish.launch:
+            _pass_on_terms(record, wish)
             self._start(record, wish.launch, reading)
         elif action is Action.STOP:
             record.request_stop(wish.warn_for_s)
@@ -136,7 +161,11 @@ class Workers:
         elif action is Action.FORGET:
             if (order := record.order()) and not record.keep_scratch.exists():
                 # It may hold many files, and heartbeats must not wait.
-                threading.Thread(target=shutil.rmtree, args=(order.scratch, True)).start()
+                scratch = order.container.get("holder", order.scratch)
+                threading.Thread(target=shutil.rmtree, args=(scratch, True)).start()
+            if order and order.container.get("runtime") == "docker":
+                # The engine may have made one, never started, after its client was killed.
+                self._removers.submit(engine.Container(record, order).remove)
             del self._records[key]
             self._trackers.pop(key, None)
             shutil.rmtree(record.folder)
@@ -199,11 +228,33 @@ class Workers:
         if left := cgroup.pids() | processes.marked(record.key):
             cgroup.kill()
             processes.signal_all(left, signal.SIGKILL)
-        else:
+        elif not order or self._has_no_container(record, order):
             cgroup.remove()
             status = replace(status, ended_at=time.time())
-        record.write_status(status)
+        if status != _status(record):
+            record.write_status(status)
         return status
+
+    def _has_no_container(self, record: Record, order: Order) -> bool:
+        if order.container.get("runtime") != "docker":
+            return True
+        if record.key not in self._removals:
+            self._removals[record.key] = self._removers.submit(_remove_container, record, order)
+        return self._removals[record.key].done() and self._removals.pop(record.key).result()
+
+
+def _remove_container(record: Record, order: Order) -> bool:
+    if not (is_gone := engine.Container(record, order).remove()):
+        time.sleep(1)  # before the next try
+    return is_gone
+
+
+def _pass_on_terms(record: Record, wish: Assignment) -> None:
+    if wish.time_limit_s or wish.lease_until:
+        known = record.terms()
+        terms = Terms(wish.time_limit_s, max(wish.lease_until, known.lease_until))
+        if terms != known:
+            record.write_terms(terms)
 
 
 def _next_chunks(logs: Mapping[str, Log], stored: Mapping[str, int]) -> tuple[LogChunk, ...]:

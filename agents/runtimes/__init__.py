@@ -1,4 +1,4 @@
-"""Container runtimes. Each runs as the job's owner, among the job's own processes."""
+"""Container runtimes. All but Docker run as the job's owner, among the job's own processes."""
 
 from agents.runtimes.apptainer import Apptainer
 from agents.runtimes.base import Runtime

@@ -1,4 +1,4 @@
-"""What all runtimes share. It runs with the owner's rights, on the standard library alone."""
+"""What all runtimes share, on the standard library alone."""
 
 import os
 import shlex
@@ -11,8 +11,9 @@ from agents.processes import WORKER_VARIABLE
 ENTERED = "entered"  # in the scratch folder, once the container has come up
 _VARIABLES = "variables"
 # A file keeps the job's variables out of `ps`, and from steering the runtime itself.
-_INSIDE = f"""scratch=$1; shift
+_INSIDE = f"""scratch=$1 term=$2; shift 2
 . "$scratch/{_VARIABLES}"; : >"$scratch/{ENTERED}"
+if [ -n "$term" ]; then export TERM="$term"; fi
 if [ "$1" = bash ] && ! command -v bash >/dev/null; then shift; set -- sh "$@"; fi
 exec "$@"
 """
@@ -50,10 +51,11 @@ class Runtime(ABC):
             raise LaunchError(f"{text}: {allowed}.")
         pairs = (shlex.quote(f"{k}={v}") for k, v in env.items() if k not in ("SHELL", "PWD"))
         lines = "".join(f"command export {pair}\n" for pair in pairs)
+        lines += f"cd -- {shlex.quote(str(workdir))} || exit\n"
         Path(self.order.scratch, _VARIABLES).write_bytes(lines.encode())
 
-    def inside(self, argv: list[str]) -> list[str]:
-        return ["/bin/sh", "-c", _INSIDE, "sh", self.order.scratch, *argv]
+    def inside(self, argv: list[str], term: str = "") -> list[str]:
+        return ["/bin/sh", "-c", _INSIDE, "sh", self.order.scratch, term, *argv]
 
     def own_environment(self, env: dict[str, str]) -> dict[str, str]:
         passed = {name: env[name] for name in _PASSED_ON if name in env}
