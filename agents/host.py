@@ -4,8 +4,7 @@ import logging
 import os
 import shutil
 import threading
-import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -32,8 +31,11 @@ def runtimes(names: Iterable[str] = RUNTIMES) -> dict[str, str]:
     return {name: str(Path(found).resolve()) for name in names if (found := shutil.which(name))}
 
 
-def follow_docker(found: dict[str, str], socket: str) -> None:
-    """Keep Docker among the runtimes for as long as the engine at this socket answers."""
+def follow_docker(found: dict[str, str], socket: str) -> Callable[[], None]:
+    """Keep Docker among the runtimes for as long as the engine at this socket answers.
+
+    Returns what stops that.
+    """
 
     def look() -> None:
         program = runtimes(["docker"]).get("docker")
@@ -44,13 +46,13 @@ def follow_docker(found: dict[str, str], socket: str) -> None:
             logger.warning("Docker is not offered: %s.", why)
 
     def follow() -> None:
-        while True:
-            time.sleep(ASK_DOCKER_EVERY_S)
+        while not stopped.wait(ASK_DOCKER_EVERY_S):
             look()
 
-    follower = threading.Thread(target=follow, daemon=True)
+    follower, stopped = threading.Thread(target=follow, daemon=True), threading.Event()
     look()
     follower.start()
+    return stopped.set
 
 
 def ephemeral_ports() -> tuple[int, int]:

@@ -22,6 +22,7 @@ NEEDS = {
         "Apptainer and Podman on the PATH",
     ),
     "data": (DATA.is_dir, "the public data sets"),
+    "docker": (lambda: shutil.which("docker"), "Docker's client on the PATH, but no engine"),
     "git": (lambda: shutil.which("git"), "git"),
     "jupyter": (
         lambda: find_spec("jupyterlab") and find_spec("tensorboard"),

@@ -8,6 +8,7 @@ import os
 import pwd
 import re
 import stat
+from collections.abc import Iterator
 from pathlib import Path
 
 from agents.journal import LaunchError, Order, Record
@@ -46,7 +47,7 @@ class Docker(Runtime):
             # An image may ask for every GPU through this variable.
             f"--env=NVIDIA_VISIBLE_DEVICES={gpus or 'void'}",
             *([f'--gpus="device={gpus}"'] if gpus else []),
-            *map(_bind, ("/dev/shm:/dev/shm:rw", *self.mounts().values())),
+            *self._binds(),
             # The engine would make a missing working folder as root, even in a mounted one.
             *("--workdir=/", "--entrypoint=/bin/sh", "--no-healthcheck"),
             *("--network=host", "--log-driver=none", "--sig-proxy=false"),
@@ -73,27 +74,32 @@ class Docker(Runtime):
         groups = os.getgrouplist(name, gid) if self.order.account else os.getgroups()
         return [f"--user={uid}:{gid}", *(f"--group-add={each}" for each in groups if each != gid)]
 
-
-def _bind(mount: str) -> str:
-    path, _, mode = mount.rpartition(":")
-    path = path[: len(path) // 2]  # it stands there twice
-    source = _beyond_users_reach(Path(path))
-    if re.search(r'[,"\n]', f"{source}{path}"):
-        raise LaunchError(f"Docker cannot mount {path}, for a comma or a quote in its name.")
-    return f"--mount=type=bind,source={source},target={path}" + ",readonly" * (mode == "ro")
+    def _binds(self) -> Iterator[str]:
+        entries = ("/dev/shm", *self.order.container["mounts"], self.order.scratch)
+        modes = {self.expanded(e.removesuffix(":ro")): e.endswith(":ro") for e in entries}
+        for path, is_read_only in modes.items():
+            try:
+                source = _beyond_users_reach(Path(path))
+            except FileNotFoundError:
+                continue
+            if re.search(r'[,"\n]', f"{source}{path}"):
+                raise LaunchError(f"Docker cannot mount {path}, for a comma or quote in its name.")
+            yield f"--mount=type=bind,source={source},target={path}" + ",readonly" * is_read_only
 
 
 def _beyond_users_reach(path: Path, links_left: int = 40) -> Path:
     """With its links followed. The engine mounts as root whatever the path leads to by then."""
     reached, ours = Path("/"), (0, os.geteuid())
     for name in path.parts[1:]:
-        folder, entry = reached.stat(), (reached / name).lstat()
-        is_kept = folder.st_mode & stat.S_ISVTX and entry.st_uid in ours
-        if folder.st_uid not in ours or (folder.st_mode & 0o022 and not is_kept) or not links_left:
+        folder, entry = reached.stat(), reached / name
+        is_open = folder.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+        if is_open and folder.st_mode & stat.S_ISVTX:  # as /tmp: only an entry's owner moves it
+            is_open = entry.lstat().st_uid not in ours
+        if is_open or folder.st_uid not in ours or not links_left:
             text = f"Docker cannot mount {path}, since users can change {reached}."
             raise LaunchError(f"{text} An admin allows that whole folder instead.")
-        if stat.S_ISLNK(entry.st_mode):
-            reached = _beyond_users_reach(reached / (reached / name).readlink(), links_left - 1)
+        if stat.S_ISLNK(entry.lstat().st_mode):
+            reached = _beyond_users_reach(reached / entry.readlink(), links_left - 1)
         else:
-            reached = reached.parent if name == ".." else reached / name
+            reached = reached.parent if name == ".." else entry
     return reached

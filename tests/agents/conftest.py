@@ -36,13 +36,16 @@ class Node:
         desired = Desired(acknowledged=0, workers=assignments, forget=forget)
         self.workers.converge(desired, self.reading)
 
-    def start(self, command="", **changes):
-        key = secrets.token_hex(16)
-        self.want(Assignment(key=key, launch=launch(command=command, **changes)))
+    def start(self, command="", lease_until=0.0, **changes):
+        key, wish = secrets.token_hex(16), launch(command=command, **changes)
+        self.want(Assignment(key=key, launch=wish, lease_until=lease_until))
         return key
 
     def stop(self, key):
         self.want(Assignment(key=key, stop=True))
+
+    def supervisor(self, key):
+        return self.workers._children[key].pid
 
     def report(self, key):
         return next(report for report in self.workers.reports() if report.key == key)
