@@ -1,6 +1,8 @@
 """Locks among all of a site's processes, which share its data folder. One dies with its holder."""
 
 import fcntl
+import os
+from contextlib import suppress
 from typing import IO
 
 from django.conf import settings
@@ -21,6 +23,9 @@ def try_to_take(name: str) -> IO[bytes] | None:
 def _locked(name: str, how: int) -> IO[bytes]:
     file = (settings.DATA_DIR / f"{name}.lock").open("a+b")  # NFS wants it open both ways
     try:
+        if os.geteuid() == 0:  # a backup by root must not shut the server's account out
+            with suppress(OSError):
+                os.fchown(file.fileno(), settings.DATA_DIR.stat().st_uid, -1)
         fcntl.flock(file, how)
     except BaseException:
         file.close()

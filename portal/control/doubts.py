@@ -24,7 +24,7 @@ def cast(backup_made_at: datetime) -> None:
     Doubt.objects.all().delete()
     attempts = dict(Attempt.objects.filter(ended_at=None).values_list("job", "pk"))
     unended = Job.objects.filter(state__in=(State.QUEUED, *PLACED))
-    now, text = timezone.now(), f"The portal was restored from {_backup(backup_made_at)}."
+    now, text = timezone.now(), f"The portal was restored from {backup_of(backup_made_at)}."
     jobs = iter(list(unended.values_list("pk", flat=True)))
     while batch := list(islice(jobs, BATCH)):
         Doubt.objects.bulk_create(Doubt(job_id=pk, attempt_id=attempts.get(pk)) for pk in batch)
@@ -40,7 +40,7 @@ def cast(backup_made_at: datetime) -> None:
 def hold(backup_made_at: datetime) -> None:
     """In every tick while a doubt is left, after jobs were settled and before any is placed."""
     _take_turn()
-    backup = _backup(backup_made_at)
+    backup = backup_of(backup_made_at)
     lost = Job.objects.filter(state=State.FAILED, doubt__attempt__outcome=Outcome.LOST)
     note = f" It may well have finished after {backup}, which holds no result."
     lost.update(reason_text=Concat(F("reason_text"), Value(note)))
@@ -85,5 +85,5 @@ def _take_turn() -> None:
     SchedulerOptions.objects.select_for_update(no_key=True).first()
 
 
-def _backup(made_at: datetime) -> str:
+def backup_of(made_at: datetime) -> str:
     return f"the backup of {made_at:%Y-%m-%d %H:%M} UTC"

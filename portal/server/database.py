@@ -1,38 +1,113 @@
 """Getting the database ready for a command."""
 
-import fcntl
+import os
 import time
+from functools import cache
+from pathlib import Path
+from typing import IO
 
 from django.conf import settings
 from django.core.management import CommandError, call_command
 from django.db import OperationalError, connection
 from django.db.migrations.executor import MigrationExecutor
+from django.db.migrations.loader import MigrationLoader
+
+from agents.journal import try_lock
+from portal import locks
+
+MIGRATING, IN_USE = "migrate", "site"
+LEAVING_S = 2  # for PostgreSQL to see that a stopped server's connections are gone
 
 
 def migrate() -> None:
-    with (settings.DATA_DIR / "migrate.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    _use_until_exit()
+    upgrade()
+
+
+def upgrade() -> None:
+    with locks.take(MIGRATING):
         if not _up_to_date():
             call_command("migrate", verbosity=0, interactive=False)
 
 
 def migrate_if_new() -> None:
     """A short command sets up an empty database, but never changes one under a running server."""
+    _use_until_exit()
     if _up_to_date():
         return
-    with (settings.DATA_DIR / "migrate.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # wait for a server that is starting
+    with locks.take(MIGRATING):  # wait for a server that is starting
         if connection.introspection.table_names() and not _up_to_date():
             raise CommandError(
                 "The database is from an older version. Start the server once to upgrade it."
             )
-    migrate()
+    upgrade()
 
 
 def wait_until_migrated() -> None:
+    _use_until_exit()
     while not _up_to_date():
         time.sleep(1)
     connection.close()
+
+
+def in_use() -> IO[bytes]:
+    """Waits for a restore, and keeps one away until it is closed."""
+    lock = locks.take(IN_USE, shared=True)
+    if restoring_mark().exists():
+        lock.close()
+        raise CommandError("A restore was cut short. Run it again, with --replace.")
+    return lock
+
+
+def to_oneself() -> IO[bytes]:
+    """For a restore, before the first query."""
+    connection.settings_dict["OPTIONS"].pop("pool", None)  # its connections would count
+    lock = locks.try_to_take(IN_USE)
+    if lock is None or _an_earlier_up_runs() or _others_are_connected():
+        raise CommandError("The site is in use. Stop the server and its workers first.")
+    return lock
+
+
+def restoring_mark() -> Path:
+    """It exists while database and files may be from different sites."""
+    return settings.DATA_DIR / "restoring"
+
+
+def refuse_later(loader: MigrationLoader) -> None:
+    if unknown := loader.applied_migrations.keys() - loader.disk_migrations.keys():
+        raise CommandError(
+            f"The database is from a later release ({'.'.join(min(unknown))}). "
+            "Install that again, or restore a backup from before the upgrade."
+        )
+
+
+_use_until_exit = cache(in_use)
+
+
+def _an_earlier_up_runs() -> bool:
+    """Releases without backups hold only this lock."""
+    if not (agents := settings.DATA_DIR / "agents").is_dir():
+        return False
+    if (descriptor := try_lock(agents)) is not None:
+        os.close(descriptor)
+    return descriptor is None
+
+
+def _others_are_connected() -> bool:
+    """A server with another data folder, say."""
+    if connection.vendor != "postgresql":
+        return False
+    deadline = time.monotonic() + LEAVING_S
+    with connection.cursor() as cursor:
+        while time.monotonic() < deadline:
+            cursor.execute(
+                "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() "
+                "AND backend_type = 'client backend' AND pid <> pg_backend_pid()"
+            )
+            if not cursor.fetchone():
+                return False
+            time.sleep(0.1)
+    return True
 
 
 def _up_to_date() -> bool:
@@ -40,4 +115,5 @@ def _up_to_date() -> bool:
         executor = MigrationExecutor(connection)
     except OperationalError as error:
         raise CommandError(f"The database does not answer: {error}") from None
+    refuse_later(executor.loader)
     return not executor.migration_plan(executor.loader.graph.leaf_nodes())
