@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import socket
+import ssl
 import urllib.error
 import urllib.request
 from contextlib import suppress
@@ -23,7 +24,7 @@ from agents.journal import JournalError, read_json, write_json
 from agents.local import allow_many_files
 from agents.orders import Rules
 
-IDENTITY = "identity.json"
+IDENTITY, AUTHORITY = "identity.json", "ca.pem"
 SIMULATION = re.compile(r"([a-z0-9][a-z0-9._-]{0,54}):(\d{1,2}):(\d{1,4})")
 
 
@@ -72,10 +73,23 @@ def main() -> None:
 @click.option(
     "--simulate", metavar="TYPE:COUNT:GIB", callback=_check_simulation, help="Simulated GPUs."
 )
+@click.option(
+    "--ca-file",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Trust this certificate authority for the portal. A copy is kept.",
+)
 @click.option("--no-run", is_flag=True, help="Only join; `gpuyard-agent run` follows later.")
 @docker_option
 @state_dir_option
-def join(url: str, token: str, name: str, no_run: bool, state_dir: Path, **options: Any) -> None:
+def join(
+    url: str,
+    token: str,
+    name: str,
+    no_run: bool,
+    ca_file: Path | None,
+    state_dir: Path,
+    **options: Any,
+) -> None:
     """Join the portal at URL with a one-time TOKEN from its Nodes page, then run."""
     url = url.rstrip("/")
     if not url.startswith(("http://", "https://")):
@@ -83,8 +97,11 @@ def join(url: str, token: str, name: str, no_run: bool, state_dir: Path, **optio
     try:  # before the token is spent
         state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         state_dir.chmod(0o700)
+        if ca_file:
+            (state_dir / AUTHORITY).write_bytes(_certificates(ca_file))
     except OSError as error:
         raise click.ClickException(f"cannot use {state_dir}: {error.strerror}") from None
+    _trust_authority(state_dir)
     joined = _trade_token(url, token, name)
     write_json(state_dir / IDENTITY, {"url": url, **joined, **options})
     click.echo(f"Joined as {joined['name']}. Next time: gpuyard-agent run --state-dir {state_dir}")
@@ -98,6 +115,20 @@ def join(url: str, token: str, name: str, no_run: bool, state_dir: Path, **optio
 def run(state_dir: Path, docker_socket: str | None) -> None:
     """Run a node that has joined. Stopping the agent leaves its jobs running."""
     _run(state_dir, docker_socket)
+
+
+def _certificates(path: Path) -> bytes:
+    try:
+        ssl.create_default_context(cafile=path)
+    except ssl.SSLError:
+        raise click.BadParameter("it holds no PEM certificate", param_hint="--ca-file") from None
+    return path.read_bytes()
+
+
+def _trust_authority(state_dir: Path) -> None:
+    """For every connection of this process. Jobs do not inherit its environment."""
+    if (state_dir / AUTHORITY).exists():
+        os.environ["SSL_CERT_FILE"] = str(state_dir / AUTHORITY)
 
 
 def _trade_token(url: str, token: str, name: str) -> dict[str, str]:
@@ -116,6 +147,11 @@ def _trade_token(url: str, token: str, name: str) -> dict[str, str]:
             why = " ".join("".join(messages) for messages in json.load(error).values())
         raise click.ClickException(f"the portal refused: {why}") from None
     except (OSError, ValueError, KeyError) as error:
+        if isinstance(why_not := getattr(error, "reason", None), ssl.SSLCertVerificationError):
+            raise click.ClickException(
+                f"the certificate of {url} is not trusted: {why_not.verify_message}. "
+                "If it is from a private authority, add --ca-file."
+            ) from None
         raise click.ClickException(f"no gpuyard portal answers at {url}: {error}") from None
 
 
@@ -126,6 +162,7 @@ def _run(state_dir: Path, docker_socket: str | None = None) -> None:
             raise click.ClickException(
                 f"no node has joined in {state_dir}; run `gpuyard-agent join`"
             )
+        _trust_authority(state_dir)
         backend: Backend = NvmlBackend()
         if made_up := SIMULATION.fullmatch(identity["simulate"]):
             backend = SimulatedBackend(

@@ -1,6 +1,7 @@
 """The messages between an agent and the portal: JSON over one WebSocket.
 
-Either side ignores fields that it does not know, so adding one needs no new version.
+Either side ignores fields that it does not know, so adding one needs no new version. The portal is
+upgraded first, and serves agents of its own version and of the one before: see docs/production.md.
 """
 
 from typing import Annotated, Literal, Self
@@ -145,8 +146,11 @@ class Report(Message):
 
     @model_validator(mode="after")
     def _known_version(self) -> Self:
-        if self.version != VERSION:
-            raise ValueError(f"the agent speaks protocol {self.version}, the portal {VERSION}")
+        if not max(VERSION - 1, 1) <= self.version <= VERSION:
+            behind = "portal" if self.version > VERSION else "agent"
+            raise ValueError(
+                f"the agent speaks protocol {self.version}, the portal {VERSION}: upgrade the {behind}"
+            )
         return self
 
 

@@ -15,6 +15,7 @@ hypothesis.settings.load_profile("seeded")
 
 NEEDS = {
     "browser": (lambda: shutil.which("chromium"), "Chromium on the PATH"),
+    "caddy": (lambda: shutil.which("caddy") and shutil.which("wget"), "Caddy and wget"),
     "compiler": (lambda: shutil.which("cc"), "a C compiler"),
     "compose": (lambda: shutil.which("docker-compose"), "docker-compose on the PATH"),
     "containers": (
@@ -44,6 +45,7 @@ NEEDS = {
         "Debian's slurmdbd, mariadb-server-core and mariadb-client-core",
     ),
     "ssh": (lambda: shutil.which("ssh") and shutil.which("sshd", path=SBIN_PATH), "OpenSSH"),
+    "systemd": (lambda: shutil.which("systemd-analyze"), "systemd-analyze"),
     "transformers": (lambda: find_spec("transformers"), "Hugging Face's transformers"),
     "torch": (lambda: find_spec("torch"), "PyTorch (.venv/bin/pip install torch)"),
 }

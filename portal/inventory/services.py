@@ -24,7 +24,7 @@ DEVICE_FIELDS = ("index", "type", "model", "memory_mib", "parent_uuid", "link_gr
 BAD_JOIN_TOKEN = "This join token is wrong, used or expired. Make a new one on the Nodes page."
 
 
-def invite(admin: User, rack: str = "", trusted: bool = False) -> tuple[JoinToken, str]:
+def invite(admin: User | None, rack: str = "", trusted: bool = False) -> tuple[JoinToken, str]:
     secret = tokens.new_secret("gyj")
     invitation = JoinToken.objects.create(
         digest=tokens.digest(secret),
