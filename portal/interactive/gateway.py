@@ -12,6 +12,7 @@ from django.utils.http import url_has_allowed_host_and_scheme
 
 from agents.frames import RefusedError
 from agents.racing import first_of
+from portal import content_policy
 from portal.accounts import tokens
 from portal.guards import Event, Receive, Send
 from portal.interactive import calls, origins, proxy, visits
@@ -20,6 +21,10 @@ from portal.sockets import in_thread
 
 START, ENTER = "/.gpuyard/start", "/.gpuyard/enter"
 RECHECK_S = 3.0
+STYLE = (
+    ":root { color-scheme: light dark } "
+    "body { font: 16px/1.5 system-ui; max-width: 34em; margin: 25vh auto; padding: 1em }"
+)
 
 
 class Gateway:
@@ -139,8 +144,9 @@ class Visitor:
 
 
 def _page(status: int, text: str, job_page: str = "", again: bool = False) -> HttpResponse:
-    context = {"text": text, "job_page": job_page, "again": again}
-    return HttpResponse(render_to_string("tools/gate.html", context), status=status)
+    context = {"text": text, "job_page": job_page, "again": again, "style": STYLE}
+    policy = {content_policy.HEADER: content_policy.for_plain_page(STYLE)}
+    return HttpResponse(render_to_string("tools/gate.html", context), status=status, headers=policy)
 
 
 async def _respond(page: HttpResponse, send: Send) -> None:

@@ -1,6 +1,7 @@
 """Data for the Plotly charts, and Plotly itself."""
 
 import gzip
+import re
 import time
 from functools import cache
 from importlib.metadata import version
@@ -104,7 +105,7 @@ def plotly(request: SignedIn) -> HttpResponse:
 def _plotly_gzipped() -> bytes:
     package = find_spec("plotly")  # importing it would cost memory for nothing
     assert package
-    return gzip.compress(
-        Path(str(package.origin)).with_name("package_data").joinpath("plotly.min.js").read_bytes(),
-        6,
-    )
+    code = Path(str(package.origin)).with_name("package_data").joinpath("plotly.min.js").read_text()
+    # It adds a style sheet for maps unless that is there. We draw none, and the policy forbids it.
+    code = re.sub(r'!document\.getElementById\("[0-9a-f]{64}"\)', "false", code)
+    return gzip.compress(code.encode(), 6)

@@ -1,5 +1,7 @@
+import { applySizes } from "./sizes.js";
 import { localizeTimes } from "./times.js";
 
+applySizes(document);
 localizeTimes(document);
 document.querySelector("[aria-invalid=true]")?.focus();
 if (document.querySelector("[data-live]")) import("./live.js");

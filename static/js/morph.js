@@ -1,3 +1,5 @@
+import { applySizes } from "./sizes.js";
+
 /** Whether the reader has selected text in this node. */
 export function isSelected(node) {
   const selection = getSelection();
@@ -6,6 +8,11 @@ export function isSelected(node) {
 
 /** Make `live` look like `fresh` by changing only what differs, so focus, scroll and selection stay. */
 export function morph(live, fresh) {
+  applySizes(fresh);
+  patch(live, fresh);
+}
+
+function patch(live, fresh) {
   if (live.isEqualNode(fresh)) return;
   if (live.nodeType !== Node.ELEMENT_NODE) {
     if (!isSelected(live)) live.nodeValue = fresh.nodeValue;
@@ -15,6 +22,7 @@ export function morph(live, fresh) {
     if (name === "open") continue; // the reader's own choice
     const value = fresh.getAttribute(name);
     if (value === null) live.removeAttribute(name);
+    else if (name === "style") live.style.cssText = value; // the policy forbids setting the attribute
     else if (value !== live.getAttribute(name)) live.setAttribute(name, value);
   }
   morphChildren(live, fresh);
@@ -35,7 +43,7 @@ function morphChildren(live, fresh) {
     // Moving a node drops its focus and selection, so such a one stays where it is.
     if (kept === next || kept.contains(document.activeElement) || isSelected(kept)) next = kept.nextSibling;
     else live.insertBefore(kept, next);
-    morph(kept, child);
+    patch(kept, child);
   }
 }
 

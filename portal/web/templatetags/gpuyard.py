@@ -123,7 +123,7 @@ def task_bar(tally: Counter[str]) -> str:
     total, ended = tally.total(), sum(tally[state] for state in ENDED)
     order = ("succeeded", "failed", "cancelled", "running", "starting", "stopping", "queued")
     parts = format_html_join(
-        "", '<i class="{}" style="flex:{}"></i>', ((s, tally[s]) for s in order if tally[s])
+        "", '<i class="{}" data-sizes="flex:{}"></i>', ((s, tally[s]) for s in order if tally[s])
     )
     return format_html(
         '<span class="task-bar" role="img" aria-label="{0}" title="{0}">{1}</span> '
@@ -155,7 +155,7 @@ def gpu_tile(gpu: GpuView, reader: str) -> str:
     holder, load = gpu.holder, gpu.sample.utilization
     if holder and not gpu.is_faulty:
         return format_html(
-            '<a class="gpu held{}" href="{}" data-key="{}" data-gpu="{}" style="--load:{}%" '
+            '<a class="gpu held{}" href="{}" data-key="{}" data-gpu="{}" data-sizes="--load:{}%" '
             'title="{}"><span>{}</span><b data-metric="utilization">{}</b></a>',
             " mine" * (holder.owner == reader),
             reverse("job", args=[holder.job]),
