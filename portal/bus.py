@@ -7,11 +7,12 @@ Without Redis there is one process, and no layer.
 
 import asyncio
 import logging
+import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
 
-from asgiref.sync import async_to_sync
 from channels.layers import BaseChannelLayer, get_channel_layer
 from redis import RedisError
 
@@ -19,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 CLUSTER = "cluster"
 _GROUP = "portal"
+SEND_WITHIN_S = 2
 
 
 def node_topic(node_id: int) -> str:
@@ -57,10 +59,23 @@ def publish(messages: Mapping[str, str]) -> None:
     if layer is None:
         _deliver(messages)
     elif messages:
-        try:
-            async_to_sync(layer.group_send)(_GROUP, {"type": "hints", "messages": dict(messages)})
-        except (RedisError, OSError) as error:
-            logger.warning("Could not reach Redis: %s", error)
+        asyncio.run_coroutine_threadsafe(_send(layer, dict(messages)), _sending_loop()).result()
+
+
+@cache
+def _sending_loop() -> asyncio.AbstractEventLoop:
+    """The layer's connection lasts only as long as the loop that made it."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="bus", daemon=True).start()
+    return loop
+
+
+async def _send(layer: BaseChannelLayer, messages: dict[str, str]) -> None:
+    try:
+        async with asyncio.timeout(SEND_WITHIN_S):
+            await layer.group_send(_GROUP, {"type": "hints", "messages": messages})
+    except (RedisError, OSError) as error:
+        logger.warning("Could not reach Redis: %s", error)
 
 
 @contextmanager
@@ -75,6 +90,11 @@ def subscribe(topic: str, depth: int = 1) -> Iterator[Mailbox]:
         yield mailbox
     finally:
         _mailboxes[topic].discard(mailbox)
+
+
+def listeners(topic: str) -> int:
+    """In this process."""
+    return len(_mailboxes.get(topic, ()))
 
 
 def _deliver(messages: Mapping[str, str]) -> None:

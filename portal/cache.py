@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from django.core.cache.backends.redis import RedisCache
-from redis import RedisError
+from django.core.cache.backends.redis import RedisCache, RedisCacheClient
+from redis import Redis, RedisError
+
+_clients: dict[str, Redis] = {}
 
 
 def _forgiving(method: Callable[..., Any], fallback: Callable[[], object]) -> Callable[..., Any]:
@@ -17,9 +19,27 @@ def _forgiving(method: Callable[..., Any], fallback: Callable[[], object]) -> Ca
     return call
 
 
+class _SharedClient(RedisCacheClient):
+    """Django's own makes a client for each call, and connects anew for each request."""
+
+    def __init__(self, servers: list[str], **options: Any) -> None:
+        super().__init__(servers, **options)
+        self._address = servers[0]
+
+    def get_client(self, key: Any = None, *, write: bool = False) -> Any:
+        if self._address not in _clients:
+            _clients[self._address] = super().get_client(key, write=True)
+        return _clients[self._address]
+
+
 class ForgivingRedisCache(RedisCache):
+    def __init__(self, server: str, params: dict[str, Any]) -> None:
+        super().__init__(server, params)
+        self._class = _SharedClient
+
     add = _forgiving(RedisCache.add, lambda: True)
     delete = _forgiving(RedisCache.delete, bool)
     get = _forgiving(RedisCache.get, lambda: None)
     get_many = _forgiving(RedisCache.get_many, dict)
     set = _forgiving(RedisCache.set, lambda: None)
+    set_many = _forgiving(RedisCache.set_many, list)

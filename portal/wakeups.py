@@ -15,6 +15,11 @@ PENDING = "tick-pending"
 _wanted = threading.Event()
 
 
+class _Rest:
+    until = 0.0
+    alarm: threading.Timer | None = None
+
+
 def wake_scheduler() -> None:
     transaction.on_commit(_wanted.set)
 
@@ -27,6 +32,27 @@ def send() -> None:
     """Wake-ups coalesce: while one waits in the queue, no other is sent."""
     if cache.add(PENDING, True, EVERY_S[TICK]):
         app.send_task(TICK, expires=30)
+
+
+def rest(seconds: float) -> None:
+    """In the worker."""
+    _Rest.until = time.monotonic() + seconds
+
+
+def is_put_off() -> bool:
+    """In the worker. If so, a tick follows at the rest's end; other tasks run meanwhile."""
+    left_s = _Rest.until - time.monotonic()
+    if left_s > 0 and _Rest.alarm is None:
+        _Rest.alarm = threading.Timer(left_s, _ring)
+        _Rest.alarm.daemon = True
+        _Rest.alarm.start()
+    return left_s > 0
+
+
+def _ring() -> None:
+    _Rest.alarm = None
+    tick_begins()
+    _wanted.set()
 
 
 def start_sending() -> None:

@@ -10,6 +10,7 @@ from django.db.models import Q
 from portal.accounting import report
 from portal.accounting.models import Spending
 from portal.accounts.models import Team, User
+from portal.compiled import compiled
 from portal.jobs.models import GpuClaim
 from portal.notices import services as notices
 from portal.wakeups import wake_scheduler
@@ -91,7 +92,11 @@ def _tell(budget: Budget) -> None:
 
 
 def _with_a_budget() -> list[Holder]:
-    return [*Team.objects.exclude(monthly_budget=None), *User.objects.exclude(monthly_budget=None)]
+    return [*_teams(), *_users()]
+
+
+_teams = compiled(lambda: Team.objects.exclude(monthly_budget=None))
+_users = compiled(lambda: User.objects.exclude(monthly_budget=None))
 
 
 def _kind(holder: Holder) -> str:

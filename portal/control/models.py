@@ -3,6 +3,7 @@ import logging
 from django.db import models
 from pydantic import TypeAdapter, ValidationError
 
+from portal.compiled import compiled
 from portal.jobs.models import Attempt, Job
 from scheduler.model import Memory
 
@@ -29,7 +30,7 @@ class SchedulerOptions(models.Model):
 
     @classmethod
     def current(cls) -> "SchedulerOptions":
-        return cls.objects.first() or cls(pk=1)
+        return next(iter(_options()), None) or cls(pk=1)
 
 
 class SchedulerMemory(models.Model):
@@ -42,18 +43,18 @@ class SchedulerMemory(models.Model):
     @classmethod
     def read(cls) -> Memory:
         try:
-            return _MEMORY.validate_json((cls.objects.first() or cls()).stored)
+            return _MEMORY.validate_json(next(iter(_memory()), "{}"))
         except ValidationError:
             logger.warning("The scheduler's memory is unreadable; it starts afresh")
             return Memory()
 
     @classmethod
     def write(cls, memory: Memory, solver_runs: int, solver_fallbacks: int) -> None:
-        row = cls.objects.first() or cls(pk=1)
-        row.stored = _MEMORY.dump_json(memory).decode()
-        row.solver_runs += solver_runs
-        row.solver_fallbacks += solver_fallbacks
-        row.save()
+        counts = {"solver_runs": solver_runs, "solver_fallbacks": solver_fallbacks}
+        stored = _MEMORY.dump_json(memory).decode()
+        added = {name: models.F(name) + count for name, count in counts.items() if count}
+        if not cls.objects.update(stored=stored, **added):
+            cls.objects.create(pk=1, stored=stored, **counts)
 
 
 class Doubt(models.Model):
@@ -61,3 +62,7 @@ class Doubt(models.Model):
 
     job = models.OneToOneField(Job, models.CASCADE, primary_key=True, related_name="doubt")
     attempt = models.ForeignKey(Attempt, models.CASCADE, null=True, related_name="+")  # open then
+
+
+_options = compiled(lambda: SchedulerOptions.objects.all())
+_memory = compiled(lambda: SchedulerMemory.objects.values_list("stored", flat=True))

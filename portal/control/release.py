@@ -4,7 +4,9 @@ import logging
 from datetime import datetime
 
 from django.db import transaction
+from django.db.models import QuerySet
 
+from portal.compiled import compiled
 from portal.jobs import dependencies, services, sweeps
 from portal.jobs.models import PLACED, Job, State
 from portal.jobs.transitions import cancelled, move_tasks
@@ -18,12 +20,17 @@ def release(now: datetime) -> None:
     with transaction.atomic():
         if dependencies.release(now):
             wake_scheduler()
-    unended = Job.objects.filter(is_sweep=True, state__in=(State.QUEUED, *PLACED))
-    for pk in unended.filter(hold="").values_list("pk", flat=True):
+    for pk in _sweeps_under_way():
         try:
             _advance(pk, now)
         except Exception:
             logger.exception("Could not advance sweep %s; the others go on", pk)
+
+
+@compiled
+def _sweeps_under_way() -> QuerySet[Job, int]:
+    unended = Job.objects.filter(is_sweep=True, state__in=(State.QUEUED, *PLACED))
+    return unended.filter(hold="").values_list("pk", flat=True)
 
 
 @transaction.atomic

@@ -6,13 +6,14 @@ from datetime import datetime, timedelta
 
 from django.conf import settings
 from django.db import transaction
-from django.db.models import Q
+from django.db.models import Q, QuerySet
 
 from agents import protocol
+from portal.compiled import compiled
 from portal.control.verdict import Verdict, judge
 from portal.inventory.models import SILENT_AFTER, Gpu, NodeState
 from portal.jobs.models import Attempt, GpuClaim, Job, JobEvent, Outcome, State, Worker
-from portal.jobs.transitions import cancelled, move
+from portal.jobs.transitions import cancelled, locked_jobs, move
 from portal.speeds import recording
 from scheduler import words
 from scheduler.model import Reason
@@ -31,39 +32,47 @@ NODE_SILENT = "node_silent"
 def settle(now: datetime, watching_since: datetime) -> set[int]:
     """Returns the nodes that have something new to do."""
     nodes: set[int] = set()
-    for attempt in Attempt.objects.filter(pk__in=_needing_a_look(now), ended_at=None):
+    for attempt in _needing_a_look(now - SILENT_AFTER):
         try:
             with transaction.atomic():
                 nodes |= _Settlement(attempt, now, watching_since).run()
         except Exception:
             logger.exception("Could not settle job %s; the others go on", attempt.job_id)
     # The agent has confirmed at last that what was left on these GPUs is gone.
-    quarantined = Gpu.objects.exclude(quarantined_for="")
-    if keys := set(quarantined.values_list("quarantined_for", flat=True)):
+    if keys := set(_quarantined_for()):
         gone = Worker.objects.filter(key__in=keys, ended_at__isnull=False)
-        quarantined.filter(quarantined_for__in=gone.values("key")).update(quarantined_for="")
+        Gpu.objects.filter(quarantined_for__in=gone.values("key")).update(quarantined_for="")
     return nodes
 
 
-def _needing_a_look(now: datetime) -> set[int]:
+@compiled
+def _needing_a_look(heard_since: datetime) -> QuerySet[Attempt]:
+    is_launching = Q(attempt__job__reason_code="starting", started_at=None)
     eventful = (
         ~Q(cause="")
-        | ~Q(attempt__job__reason_code="running")
+        | ~(Q(attempt__job__reason_code="running") | is_launching)
         | Q(node__connected_at=None)
-        | Q(node__last_seen_at__lt=now - SILENT_AFTER)
+        | Q(node__last_seen_at__lt=heard_since)
     )
-    return set(Worker.objects.filter(eventful, released_at=None).values_list("attempt", flat=True))
+    workers = Worker.objects.filter(eventful, released_at=None)
+    return Attempt.objects.filter(pk__in=workers.values("attempt"), ended_at=None)
+
+
+@compiled
+def _quarantined_for() -> QuerySet[Gpu, str]:
+    return Gpu.objects.exclude(quarantined_for="").values_list("quarantined_for", flat=True)
+
+
+@compiled
+def _workers_of(attempt: int) -> QuerySet[Worker]:
+    return Worker.objects.filter(attempt=attempt).select_related("node")
 
 
 class _Settlement:
     def __init__(self, attempt: Attempt, now: datetime, watching_since: datetime) -> None:
         self.attempt, self.now, self.watching_since = attempt, now, watching_since
-        self.job = (
-            Job.objects.select_for_update(no_key=True)
-            .defer("stored_payload")
-            .get(pk=attempt.job_id)
-        )
-        self.workers = list(attempt.workers.select_related("node"))
+        (self.job,) = locked_jobs([attempt.job_id])
+        self.workers = _workers_of(attempt.pk)
 
     def run(self) -> set[int]:
         self._note_start()

@@ -18,13 +18,25 @@ logger = logging.getLogger(__name__)
 
 PRUNE_EVERY_S = 3600
 REST_FACTOR = 30
+RETRY_S, BRIEF_S, LONGEST_REST_S = 0.05, 0.05, 1.0
+IDLE_REST_FACTOR = 3
 
 
 @app.task(name=celery.TICK)
 def run_tick() -> None:
-    if not tick.tick():  # the tick under way may have read before the commit that woke this one
-        time.sleep(0.05)
+    """A stream of wake-ups must not keep a core busy, so ticks rest in between."""
+    if wakeups.is_put_off():
+        return
+    began = time.monotonic()
+    told = tick.tick()
+    took_s = time.monotonic() - began
+    if told is None:  # the tick under way may have read before the commit that woke this one
+        time.sleep(RETRY_S)
         wakeups.send()
+    elif told:
+        wakeups.rest(min(took_s - BRIEF_S, LONGEST_REST_S))
+    else:
+        wakeups.rest(min(took_s * IDLE_REST_FACTOR, LONGEST_REST_S))
 
 
 @app.task(name=celery.PUBLISH)

@@ -1,11 +1,11 @@
 """One tick: settle what agents reported, release what was held, and schedule. Each commits."""
 
-from collections.abc import Iterable
 from datetime import datetime, timedelta
 
 from django.utils import timezone
 
 from portal import bus, wakeups
+from portal.compiled import compiled
 from portal.control import pause
 from portal.control.evict import evict
 from portal.control.lock import tick_lock
@@ -16,32 +16,35 @@ from portal.control.settle import settle
 from portal.inventory.models import SILENT_AFTER, Node
 
 NOTE_PULSE_EVERY = timedelta(seconds=5)
+_pulse = compiled(lambda: Pulse.objects.all())
 
 
-def tick() -> bool:
-    """False if another tick was under way."""
+def tick() -> set[int] | None:
+    """The nodes that got something new to do; None if another tick was under way."""
     wakeups.tick_begins()
     with tick_lock() as held:
-        if held:
-            now = timezone.now()
-            pulse = _look(now)
-            _tell(settle(now, pulse.watching_since))
-            release(timezone.now())
-            if pause.lets_jobs_move():
-                _tell(evict(timezone.now()))
-                _tell(schedule(timezone.now()))
-            if abs(now - pulse.ticked_at) >= NOTE_PULSE_EVERY:
-                Pulse.objects.update(ticked_at=now)
-    return held
+        if not held:
+            return None
+        now = timezone.now()
+        pulse = _look(now)
+        told = _tell(settle(now, pulse.watching_since))
+        release(timezone.now())
+        if pause.lets_jobs_move():
+            told |= _tell(evict(timezone.now()))
+            told |= _tell(schedule(timezone.now()))
+        if abs(now - pulse.ticked_at) >= NOTE_PULSE_EVERY:
+            Pulse.objects.update(ticked_at=now)
+        return told
 
 
-def _tell(node_ids: Iterable[int]) -> None:
+def _tell(node_ids: set[int]) -> set[int]:
     bus.publish({bus.node_topic(node_id): "" for node_id in node_ids})
+    return node_ids
 
 
 def _look(now: datetime) -> Pulse:
     """Since when silence has been the nodes' own: not a portal just back, or most nodes cut off."""
-    pulse, _ = Pulse.objects.get_or_create(pk=1, defaults={"ticked_at": now, "watching_since": now})
+    (pulse,) = _pulse() or [Pulse.objects.create(pk=1, ticked_at=now, watching_since=now)]
     last = pulse.looked_at or pulse.ticked_at
     if abs(now - last) >= NOTE_PULSE_EVERY:
         nodes = Node.objects.filter(retired_at=None)

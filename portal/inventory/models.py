@@ -1,10 +1,14 @@
+from dataclasses import replace
 from datetime import timedelta
+from functools import cached_property
 from zoneinfo import ZoneInfo
 
 from django.db import models
 from django.utils import timezone
 
 from portal.accounts.models import User, validate_name
+from portal.compiled import compiled
+from scheduler import model
 
 SILENT_AFTER = timedelta(seconds=30)
 
@@ -99,6 +103,32 @@ class Node(NodeOptions, Serviceable):
         """The one Unix account whose jobs it runs, if it is so limited."""
         return "" if self.local or self.trusted or self.agent_is_root else self.agent_account
 
+    @cached_property
+    def cards(self) -> list["Gpu"]:
+        return list(self.gpus.all())
+
+    @cached_property
+    def as_scheduled(self) -> dict[bool, model.Node]:
+        """By whether its agent is heard."""
+        silent = model.Node(
+            name=self.name,
+            gpus=tuple(
+                model.Gpu(
+                    g.uuid, g.type, g.memory_mib, g.link_group, bool(g.parent_uuid), g.in_service
+                )
+                for g in self.cards
+            ),
+            cpus=self.cpus,
+            memory_mib=self.memory_mib,
+            rack=self.rack,
+            online=False,
+            needs_account=self.switches_accounts,
+            only_account=self.only_account,
+            features=frozenset(self.features),
+        )
+        takes_jobs = not (self.is_out or self.unknown_workers)
+        return {False: silent, True: replace(silent, online=takes_jobs)}
+
 
 class Gpu(Serviceable):
     """A whole GPU or a MIG instance."""
@@ -176,7 +206,7 @@ class ClusterOptions(models.Model):
 
     @classmethod
     def current(cls) -> "ClusterOptions":
-        return cls.objects.first() or cls(pk=1)
+        return next(iter(_options()), None) or cls(pk=1)
 
     @classmethod
     def locked(cls) -> "ClusterOptions":
@@ -188,3 +218,6 @@ class ClusterOptions(models.Model):
 
     def price(self, gpu_type: str) -> float:
         return float(self.prices.get(gpu_type, 1))
+
+
+_options = compiled(lambda: ClusterOptions.objects.all())

@@ -1,10 +1,30 @@
+import time
+from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
 
-from django.db.models import Prefetch, QuerySet
+from django.db.models import JSONField, Model, Prefetch, QuerySet, TextField
+from django.db.models.functions import Cast
 from rest_framework.serializers import ValidationError
 
+from portal.compiled import compiled
 from portal.inventory.models import Gpu, Node, NodeState
 from scheduler import model
+
+LARGE_FROM_NODES = 100
+NODES_READ_A_SECOND = 500
+
+
+@dataclass
+class _Known:
+    """Making 6,000 GPUs into objects takes ten times as long as seeing that none has changed."""
+
+    nodes: dict[int, tuple[Any, Node]] = field(default_factory=dict)  # each with its rows
+    read_at: float = 0.0
+
+
+_known = _Known()
 
 
 def with_gpus() -> QuerySet[Node]:
@@ -12,7 +32,45 @@ def with_gpus() -> QuerySet[Node]:
 
 
 def current_nodes() -> list[Node]:
-    return list(with_gpus().filter(retired_at=None))
+    """As they are now. The objects are shared between callers, so nothing may change them."""
+    gpus, known = defaultdict(list), _known.nodes
+    for row in _gpu_rows():
+        gpus[row[0]].append(row)
+    rows = {row[0]: (row[1], (row[2:], gpus[row[0]])) for row in _node_rows()}
+    changed = [pk for pk, (_, facts) in rows.items() if pk not in known or known[pk][0] != facts]
+    fresh = with_gpus().in_bulk(changed)
+    nodes = {pk: (facts, fresh.get(pk) or known[pk][1]) for pk, (_, facts) in rows.items()}
+    for pk, (last_seen_at, _) in rows.items():
+        nodes[pk][1].last_seen_at = last_seen_at
+    _known.nodes, _known.read_at = nodes, time.monotonic()
+    return [node for _, node in nodes.values()]
+
+
+def recent_nodes() -> list[Node]:
+    """The same; but those of a large cluster may be two seconds old for each thousand."""
+    known, age_s = _known.nodes, time.monotonic() - _known.read_at
+    if len(known) >= LARGE_FROM_NODES and age_s < len(known) / NODES_READ_A_SECOND:
+        return [node for _, node in known.values()]
+    return current_nodes()
+
+
+@compiled
+def _node_rows() -> QuerySet[Node, Any]:
+    return Node.objects.filter(retired_at=None).values_list(*_raw(Node, "id", "last_seen_at"))
+
+
+@compiled
+def _gpu_rows() -> QuerySet[Gpu, Any]:
+    return Gpu.objects.filter(removed=False).order_by("pk").values_list(*_raw(Gpu, "node"))
+
+
+def _raw(table: type[Model], *first: str) -> list[Any]:
+    """All of its columns, with JSON left unparsed."""
+    others = (f for f in table._meta.fields if f.name not in first)
+    return [
+        *first,
+        *(Cast(f.name, TextField()) if type(f) is JSONField else f.name for f in others),
+    ]
 
 
 def gpu_types() -> dict[str, int | None]:
@@ -32,28 +90,7 @@ def known_types(names: Iterable[str], also: Iterable[str] = ()) -> list[str]:
 
 
 def for_scheduler(nodes: list[Node]) -> tuple[model.Node, ...]:
+    """Those that have said what they have."""
     return tuple(
-        model.Node(
-            name=node.name,
-            gpus=tuple(
-                model.Gpu(
-                    gpu.uuid,
-                    gpu.type,
-                    gpu.memory_mib,
-                    gpu.link_group,
-                    bool(gpu.parent_uuid),
-                    gpu.in_service,
-                )
-                for gpu in node.gpus.all()
-            ),
-            cpus=node.cpus,
-            memory_mib=node.memory_mib,
-            rack=node.rack,
-            online=node.state == NodeState.ONLINE and not (node.is_out or node.unknown_workers),
-            needs_account=node.switches_accounts,
-            only_account=node.only_account,
-            features=frozenset(node.features),
-        )
-        for node in nodes
-        if node.last_seen_at  # it has said what it has
+        node.as_scheduled[node.state == NodeState.ONLINE] for node in nodes if node.last_seen_at
     )

@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from datetime import datetime, timedelta
+from typing import Any
 
-from django.db.models import Q
+from django.db.models import Q, QuerySet
 from rest_framework.serializers import ValidationError
 
+from portal.compiled import compiled
 from portal.jobs.models import ENDED, Dependency, Hold, Job, State
 from portal.jobs.sweeps import IN_LINE, SUBMITTED
 from portal.jobs.transitions import NEVER_MET, move, move_tasks
@@ -75,27 +77,32 @@ def create(job: Job) -> None:
         ]
         text = f"Waits for the task of the same index in job {on} to succeed."
         job.tasks.update(hold=Hold.DEPENDENCY, reason_code="dependency", reason_text=text)
-    Dependency.objects.bulk_create(rows, 1000)
+    if rows:
+        Dependency.objects.bulk_create(rows, 1000)
 
 
 def release(now: datetime) -> bool:
     """In the tick. Returns whether anything changed, which may decide more."""
-    decided = Q(on__state__in=ENDED) | Q(when="started", on__started_at__isnull=False)
-    rows = Dependency.objects.filter(decided, met=None).order_by()
-    found = list(rows.values_list("pk", "job", "when", "on__state")[:DECIDED_AT_ONCE])
+    found = _decided()
     by_result = defaultdict(list)
     for pk, _, when, state in found:
         is_success = state == State.SUCCEEDED
         by_result[{"succeeded": is_success, "failed": not is_success}.get(when, True)].append(pk)
     for met, pks in by_result.items():
         Dependency.objects.filter(pk__in=pks).update(met=met)
-    held = Job.objects.filter(hold=Hold.DEPENDENCY, pk__in={job for _, job, _, _ in found})
-    for job in (
-        held.defer("stored_payload").select_for_update(no_key=True).order_by("pk") if found else ()
-    ):
-        _judge(job, now)
+    if found:
+        held = Job.objects.filter(hold=Hold.DEPENDENCY, pk__in={job for _, job, _, _ in found})
+        for job in held.defer("stored_payload").select_for_update(no_key=True).order_by("pk"):
+            _judge(job, now)
     _release_singletons()
     return bool(found)
+
+
+@compiled
+def _decided() -> QuerySet[Dependency, Any]:
+    decided = Q(on__state__in=ENDED) | Q(when="started", on__started_at__isnull=False)
+    rows = Dependency.objects.filter(decided, met=None).order_by()
+    return rows.values_list("pk", "job", "when", "on__state")[:DECIDED_AT_ONCE]
 
 
 def _judge(job: Job, now: datetime) -> None:
@@ -133,9 +140,14 @@ def _pass(job: Job, not_before: datetime | None) -> None:
         job.tasks.update(not_before=not_before)
 
 
-def _release_singletons() -> None:
+@compiled
+def _singletons() -> QuerySet[Job, tuple[int, str]]:
     held = Job.objects.filter(hold=Hold.SINGLETON, state=State.QUEUED).order_by()
-    for owner, name in held.values_list("owner", "given_name").distinct():
+    return held.values_list("owner", "given_name").distinct()
+
+
+def _release_singletons() -> None:
+    for owner, name in _singletons():
         namesakes = Job.objects.filter(owner=owner, given_name=name, parent=None)
         oldest = namesakes.filter(state__in=set(State) - set(ENDED)).order_by("pk").first()
         if oldest and oldest.hold == Hold.SINGLETON:

@@ -5,6 +5,7 @@ from datetime import datetime
 from django.db import transaction
 from django.db.models import QuerySet
 
+from portal.compiled import compiled
 from portal.jobs.models import ENDED, Job, JobEvent, News, State
 from scheduler.model import Reason
 
@@ -28,6 +29,13 @@ NEVER_MET = "dependency_never_met"
 
 class IllegalTransitionError(Exception):
     pass
+
+
+@compiled
+def locked_jobs(pks: list[int]) -> QuerySet[Job]:
+    """Until the transaction ends."""
+    jobs = Job.objects.select_for_update(no_key=True).defer("stored_payload")
+    return jobs.filter(pk__in=pks).order_by("pk")
 
 
 def cancelled(job: Job) -> Reason:

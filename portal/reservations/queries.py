@@ -2,6 +2,7 @@ from datetime import datetime, timedelta
 
 from django.db.models import Q, QuerySet
 
+from portal.compiled import compiled
 from portal.inventory.models import ClusterOptions
 from portal.jobs.models import Attempt, Job
 from portal.reservations.models import Reservation
@@ -17,8 +18,11 @@ def coming(now: datetime) -> QuerySet[Reservation]:
     return with_devices().filter(ends_at__gt=now)
 
 
+all_coming = compiled(coming)
+
+
 def windows(now: datetime) -> tuple[Window, ...]:
-    rows = list(coming(now))
+    rows = all_coming(now)
     zone = ClusterOptions.current().zone if rows else None
     return tuple(
         Window(

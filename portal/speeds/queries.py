@@ -2,14 +2,16 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Any
 
 from django.core.cache import cache
 from django.db.models import QuerySet
 
-from portal.jobs.models import Attempt, Job
+from portal.compiled import compiled
+from portal.jobs.models import Attempt
 from portal.speeds import learning
 from portal.speeds.learning import ServerSpeed, Workload
 from portal.speeds.models import Pace, Prediction
@@ -19,10 +21,24 @@ RUNS_COMPARED = 5000  # the latest, for the servers' speeds
 REST_FACTOR = 100  # they are worked out anew after this many times what that took
 
 
-def _runs(paces: QuerySet[Pace], most: int | None = None) -> Iterable[learning.Run]:
+def _runs(paces: QuerySet[Pace]) -> QuerySet[Pace, Any]:
     columns = ("node__name" if name == "node" else name for name in learning.Run._fields)
-    rows = paces.exclude(workload="").order_by("-pk").values_list(*columns)
-    return map(learning.Run._make, rows[:most])
+    return paces.exclude(workload="").order_by("-pk").values_list(*columns)
+
+
+@compiled
+def _runs_of(keys: list[str]) -> QuerySet[Pace, Any]:
+    return _runs(Pace.objects.filter(workload__in=keys))
+
+
+@compiled
+def _predictions(keys: list[str]) -> QuerySet[Prediction]:
+    return Prediction.objects.filter(workload__in=keys).order_by("pk")
+
+
+@compiled
+def _attempts(jobs: list[int]) -> QuerySet[Attempt, Any]:
+    return Attempt.objects.filter(job__in=jobs).order_by("pk").values_list(*_COLUMNS, named=True)
 
 
 def server_speeds() -> Mapping[str, ServerSpeed]:
@@ -30,18 +46,20 @@ def server_speeds() -> Mapping[str, ServerSpeed]:
     found: dict[str, ServerSpeed] | None = cache.get("server-speeds")
     if found is None:
         began = time.thread_time()
-        found = learning.servers(_runs(Pace.objects.all(), RUNS_COMPARED))
+        found = learning.servers(map(learning.Run._make, _runs(Pace.objects.all())[:RUNS_COMPARED]))
         cache.set("server-speeds", found, 2 + int(REST_FACTOR * (time.thread_time() - began)))
     return found
 
 
-def workloads(keys: QuerySet[Job, str] | list[str]) -> dict[str, Workload]:
+def workloads(keys: list[str]) -> dict[str, Workload]:
+    if not keys:
+        return {}
     runs = defaultdict(list)
-    for run in _runs(Pace.objects.filter(workload__in=keys)):
+    for run in map(learning.Run._make, _runs_of(keys)):
         runs[run.workload].append(run)
     servers = server_speeds() if runs else {}
     predicted: dict[str, tuple[Measurement, ...]] = defaultdict(tuple)
-    for row in Prediction.objects.filter(workload__in=keys).order_by("pk"):
+    for row in _predictions(keys):
         place = Measurement(row.gpu_type, row.gpus, row.steps_per_s, Tier(row.tier))
         predicted[row.workload] += (place,)
     return {
@@ -66,11 +84,10 @@ class Career:
         return Profile(workload.speeds, self.total or workload.total, self.done)
 
 
-def careers(jobs: QuerySet[Job], known: Mapping[str, Workload]) -> dict[int, Career]:
+def careers(jobs: list[int], known: Mapping[str, Workload]) -> dict[int, Career]:
     """Of those that have had an attempt."""
     found: dict[int, Career] = defaultdict(Career)
-    attempts = Attempt.objects.filter(job__in=jobs).order_by("pk")
-    for row in attempts.values_list(*_COLUMNS, named=True):
+    for row in _attempts(jobs):
         career, workload = found[row.job], known.get(row.job__workload) or Workload()
         began = career.measured_at = _seconds(row.started_at or row.placed_at)
         seen_at = _seconds(row.pace__seen_at) if row.pace__seen_at else None

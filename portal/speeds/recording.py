@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from datetime import datetime
 
-from django.db.models import Q
+from django.db.models import Q, QuerySet
 
 from agents.protocol import Progress
+from portal.compiled import compiled
 from portal.inventory.models import Node
 from portal.jobs.models import Attempt, Outcome
 from portal.speeds.models import Pace, Prediction
@@ -27,11 +28,12 @@ def predicted(workload: str, predictions: Iterable[Measurement]) -> None:
     Prediction.objects.bulk_create(rows, ignore_conflicts=True)
 
 
-def placed(
+def first_pace(
     attempt: Attempt, workload: str, slots: Slots, hosts: list[Node], cluster: Cluster
-) -> None:
+) -> Pace:
+    """Not saved."""
     types = cluster.types_in(slots)
-    Pace.objects.create(
+    return Pace(
         attempt=attempt,
         workload=workload,
         gpu_type=types[0] if len(set(types)) == 1 else "",
@@ -56,6 +58,11 @@ def ended(attempt: Attempt, workload: str, resumed: bool) -> None:
     ):
         run_s = (attempt.ended_at - attempt.started_at).total_seconds()
         Pace.objects.filter(pk=attempt.pk).update(whole_run_s=max(run_s, 0.1))
-    history = Pace.objects.exclude(workload="").filter(workload=workload)
-    for oldest in history.order_by("-pk").values_list("pk", flat=True)[RUNS_KEPT : RUNS_KEPT + 1]:
-        history.filter(pk__lte=oldest).exclude(attempt__ended_at=None).update(workload="")
+    if workload and (old := _ended_runs(workload)[RUNS_KEPT:]):
+        Pace.objects.filter(pk__in=old).update(workload="")
+
+
+@compiled
+def _ended_runs(workload: str) -> QuerySet[Pace, int]:
+    runs = Pace.objects.filter(workload=workload, attempt__ended_at__isnull=False)
+    return runs.order_by("-pk").values_list("pk", flat=True)

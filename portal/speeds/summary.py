@@ -39,7 +39,7 @@ class Summary:
 def of(job: Job) -> Summary:
     known = queries.workloads([job.workload])
     workload = known.get(job.workload) or Workload()
-    career = queries.careers(Job.objects.filter(pk=job.pk), known).get(job.pk) or queries.Career()
+    career = queries.careers([job.pk], known).get(job.pk) or queries.Career()
     profile = career.profile(workload)
     pace = Pace.objects.filter(attempt__job=job).order_by("pk").last() or Pace(
         gpus=job.resources.gpu_counts[-1], tier=Tier.MACHINE

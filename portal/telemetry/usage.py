@@ -4,17 +4,20 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from typing import Any
 
 from django.core.cache import cache
 from django.db.models import QuerySet
 
+from portal.compiled import compiled
 from portal.jobs.models import Attempt, GpuClaim
 from scheduler import fairshare
 from scheduler.model import Policy
 from scheduler.speeds import price
 
 HALF_LIVES_KEPT = 6
-RECOUNT_EVERY = timedelta(hours=1)
+RECOUNT_EVERY = timedelta(hours=6)
+MANY_CLAIMS = 500  # past which the sums rest, for a second to each so many
 COLUMNS = (
     *("job", "name", "attempt", "owner", "team", "outcome"),
     *("gpus", "gpu_types", "started_at", "ended_at", "gpu_hours"),
@@ -37,25 +40,42 @@ def decayed_usage(
     now: datetime, policy: Policy, in_tick: bool = True
 ) -> dict[tuple[int, int], float]:
     """Priced by GPU type. Only the tick keeps the book: under its lock no claim closes unseen."""
-    book: Book | None = cache.get("usage-book")
+    cached = cache.get_many(["usage-book", "usage-sums"])
+    if "usage-sums" in cached:
+        return dict(cached["usage-sums"])
+    book: Book | None = cached.get("usage-book")
     if book is None or not book.as_of <= now < book.counted_at + RECOUNT_EVERY:
         book = Book(now, now - timedelta(seconds=HALF_LIVES_KEPT * policy.half_life_s))
     kept = fairshare.decay((now - book.as_of).total_seconds(), policy)
     totals = defaultdict(float, {who: seconds * kept for who, seconds in book.totals.items()})
-    _add(totals, GpuClaim.objects.filter(closed_at__gt=book.as_of, closed_at__lte=now), now, policy)
+    _add(totals, _closed(book.as_of, now), now, policy)
     if in_tick:
         cache.set("usage-book", Book(book.counted_at, now, dict(totals)), None)
-    _add(totals, GpuClaim.objects.filter(ended_at=None), now, policy)
+    _add(totals, held := _open(), now, policy)
+    if in_tick and len(held) > MANY_CLAIMS:
+        cache.set("usage-sums", dict(totals), len(held) // MANY_CLAIMS)
     return dict(totals)
 
 
+def _spans(claims: QuerySet[GpuClaim]) -> QuerySet[GpuClaim, Any]:
+    whose = (f"worker__attempt__job__{name}" for name in ("team", "owner"))
+    return claims.order_by().values_list(*whose, "gpu__type", "started_at", "ended_at")
+
+
+@compiled
+def _closed(after: datetime, until: datetime) -> QuerySet[GpuClaim, Any]:
+    return _spans(GpuClaim.objects.filter(closed_at__gt=after, closed_at__lte=until))
+
+
+@compiled
+def _open() -> QuerySet[GpuClaim, Any]:
+    return _spans(GpuClaim.objects.filter(ended_at=None))
+
+
 def _add(
-    totals: dict[tuple[int, int], float], claims: QuerySet[GpuClaim], now: datetime, policy: Policy
+    totals: dict[tuple[int, int], float], spans: list[Any], now: datetime, policy: Policy
 ) -> None:
-    job = "worker__attempt__job"
-    for team, user, kind, start, end in claims.values_list(
-        f"{job}__team", f"{job}__owner", "gpu__type", "started_at", "ended_at"
-    ):
+    for team, user, kind, start, end in spans:
         times = start.timestamp(), (end or now).timestamp(), now.timestamp()
         totals[team, user] += price(kind) * fairshare.decayed_seconds(*times, policy)
 

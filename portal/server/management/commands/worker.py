@@ -2,6 +2,7 @@ from typing import Any
 
 from django.core.management import BaseCommand, CommandParser
 
+from portal import wakeups
 from portal.celery import QUEUES
 from portal.server import database, processes
 
@@ -18,4 +19,5 @@ class Command(BaseCommand):
         processes.require_redis("worker")
         processes.leave_on_term()
         database.wait_until_migrated()
+        wakeups.start_sending()
         processes.worker(options["queue"] or QUEUES)()

@@ -1,0 +1,82 @@
+"""What keeps a large cluster quick must not change an answer. Times are in benchmarks/."""
+
+from datetime import timedelta
+
+import pytest
+from django.utils import timezone
+
+from portal.compiled import compiled
+from portal.control import active, reasons, snapshot
+from portal.inventory import queries as inventory
+from portal.inventory.models import Gpu, Node
+from portal.jobs import services
+from portal.jobs.models import Job
+
+
+def wanted(names, owner, since):
+    jobs = Job.objects.filter(given_name__in=names, owner=owner, submitted_at__gt=since)
+    return jobs.exclude(given_name__contains="%s").select_related("team")
+
+
+def test_a_compiled_query_answers_as_the_plain_one_does(lab):
+    lab.agent()
+    names = ["a", "b", "100%", "it's", "%s"]
+    for name in names:
+        for user in (lab.owner, lab.outsider):
+            lab.submit(user, name=name)
+    once, hour = compiled(wanted), timedelta(hours=1)
+    for asked in (names, names[2:], ["b"], []):
+        for user in (lab.owner, lab.outsider):
+            for since in (timezone.now() - hour, timezone.now() + hour):
+                assert once(asked, user.pk, since) == list(wanted(asked, user.pk, since))
+    assert len(once(names, lab.owner.pk, timezone.now() - hour)) == 4
+
+
+def test_any_change_to_a_node_or_gpu_shows_at_once_and_the_others_are_kept(lab):
+    lab.agent("n1"), lab.agent("n2")
+    _, second = inventory.current_nodes()
+    Gpu.objects.filter(node__name="n1", index=2).update(outsiders=[{"pid": 1}])
+    first, same = inventory.current_nodes()
+    assert same is second
+    assert [gpu.in_service for gpu in first.cards] == [True, True, False, True]
+    Node.objects.filter(name="n2").update(last_seen_at=timezone.now() - timedelta(minutes=1))
+    assert [n.online for n in inventory.for_scheduler(inventory.current_nodes())] == [True, False]
+
+
+@pytest.fixture
+def long_queue(lab, monkeypatch):
+    monkeypatch.setattr(active, "MANY_JOBS", 2)
+    monkeypatch.setattr(active, "REREAD_A_SECOND", 0.001)
+    monkeypatch.setattr(snapshot, "_readers", {w: active.Reader(w) for w in (False, True)})
+    return lab.agent(gpus=2), [lab.submit(gpus=2 if n > 1 else 1) for n in range(9)]
+
+
+def test_a_long_queue_that_is_read_in_part_is_what_a_whole_reading_gives(lab, long_queue):
+    agent, jobs = long_queue
+    changes = (
+        lambda: agent.start(jobs[0]),
+        lambda: Job.objects.filter(pk=jobs[0].pk).update(stored_resources={"time_limit_s": 9}),
+        lambda: services.cancel(jobs[0], lab.owner),
+        lambda: services.cancel(jobs[5], lab.owner),
+        lambda: agent.end(jobs[0]),
+        lambda: type(lab.owner).objects.update(unix_account="other"),
+        lambda: agent.end(jobs[1], 1),
+        lab.submit,
+    )
+    for change in changes:
+        change()
+        state, whole = snapshot.current(), active.Reader(True).read(timezone.now(), None)
+        assert (list(state.queue), list(state.running)) == (whole.queue, whole.running)
+
+
+def test_every_job_of_a_long_queue_gets_its_new_reason_in_turn(lab, long_queue, monkeypatch):
+    monkeypatch.setattr(reasons, "OLDEST", 1)
+    monkeypatch.setattr(reasons, "IN_TURN", 2)
+    lab.owner.max_gpus = 2
+    lab.owner.save()
+    told = []
+    for _ in range(4):
+        lab.tick()
+        told.append(Job.objects.filter(reason_code="user_cap").count())
+    assert told[0] <= 3
+    assert told[-1] == 7
