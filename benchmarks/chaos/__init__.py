@@ -1,0 +1,1 @@
+"""A seeded chaos run: real processes are killed, cut off and starved of disk while jobs run."""

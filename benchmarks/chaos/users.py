@@ -1,0 +1,57 @@
+"""Users who submit and cancel through the faults, and repeat what got no answer."""
+
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from benchmarks.chaos.stack import Stack
+from benchmarks.chaos.workload import Wish
+
+TRY_LATER = (429, 502, 503, 504)
+
+
+class Users:
+    def __init__(self, stack: Stack, ledger: Path, is_over: threading.Event) -> None:
+        self._rests = {user: stack.rest(user) for user in stack.tokens}
+        self._ledger, self._is_over = ledger, is_over
+        self._cancels: list[threading.Timer] = []
+        self.acknowledged: dict[str, int] = {}
+        self.errors: list[str] = []
+        self.repeats = 0
+
+    def submit(self, wish: Wish) -> None:
+        body, headers = wish.submission(self._ledger), {"Idempotency-Key": wish.name}
+        job = self.ask(wish.user, "POST", "jobs/", json=body, headers=headers).json()["id"]
+        self.acknowledged[wish.name] = job
+        if wish.cancel_after_s is not None:
+            cancel = (wish.user, "POST", f"jobs/{job}/cancel/")
+            self._cancels.append(threading.Timer(wish.cancel_after_s, self.ask, cancel))
+            self._cancels[-1].start()
+
+    def count(self, states: Sequence[str]) -> int:
+        query = {"state": states, "page_size": 1}
+        return int(self.ask("admin", "GET", "jobs/", params=query).json()["count"])
+
+    def ask(self, user: str, method: str, path: str, **options: Any) -> httpx.Response:
+        while not self._is_over.is_set():
+            with suppress(httpx.TransportError):
+                response = self._rests[user].request(method, path, **options)
+                if response.status_code == 500:
+                    self.errors.append(f"{time.strftime('%T')} {method} {path}")
+                elif response.status_code not in TRY_LATER:
+                    return response.raise_for_status()
+            self.repeats += 1
+            time.sleep(0.3)
+        raise TimeoutError(f"no answer to {method} {path}")
+
+    def close(self) -> None:
+        for cancel in self._cancels:
+            cancel.cancel()
+            cancel.join()
+        for rest in self._rests.values():
+            rest.close()

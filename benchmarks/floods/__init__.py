@@ -1,0 +1,1 @@
+"""One user floods a portal that is under a memory cap, while another goes on working."""
