@@ -7,12 +7,14 @@ os.environ.setdefault("DJANGO_SETTINGS_MODULE", "portal.settings")
 _django = get_asgi_application()
 
 # These import models, so they come after Django's set-up.
-from portal import guards, urls, wakeups  # noqa: E402
+from portal import guards, turns, urls, wakeups  # noqa: E402
 from portal.interactive.gateway import Gateway  # noqa: E402
 
 wakeups.start_sending()
 application = Gateway(
-    ProtocolTypeRouter(
-        {"http": guards.BodyLimit(_django), "websocket": URLRouter(urls.socket_patterns)}
+    turns.Turns(
+        ProtocolTypeRouter(
+            {"http": guards.BodyLimit(_django), "websocket": URLRouter(urls.socket_patterns)}
+        )
     )
 )

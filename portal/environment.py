@@ -159,7 +159,8 @@ def database(folder: Path) -> dict[str, Any]:
         except ValueError:
             raise ImproperlyConfigured("DATABASE_URL is not a valid URL") from None
         # A pool, because persistent connections pile up under ASGI.
-        pool = {"min_size": 1, "max_size": 16, "timeout": 15}
+        # Its pauses between reconnections double until it gives up and begins anew.
+        pool = {"min_size": 1, "max_size": 16, "timeout": 15, "reconnect_timeout": 3}
         options = {**config.get("OPTIONS", {}), "pool": pool}
         return {**config, "OPTIONS": options, "CONN_HEALTH_CHECKS": True}
     return {

@@ -29,3 +29,4 @@ socket_patterns: list[Any] = [
 ]
 
 handler404 = "portal.web.errors.not_found"
+handler500 = "portal.web.errors.failed"

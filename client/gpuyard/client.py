@@ -6,6 +6,7 @@ import csv
 import io
 import json
 import os
+import random
 import tempfile
 import time
 import uuid
@@ -17,7 +18,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import httpx
 
 from gpuyard import config, snapshot
-from gpuyard.errors import ApiError, GpuyardError, UnreachableError
+from gpuyard.errors import ApiError, BusyError, GpuyardError, UnreachableError
 from gpuyard.fields import Fields
 from gpuyard.job import Job
 
@@ -37,6 +38,7 @@ class Client:
         self, url: str | None = None, token: str | None = None, *, timeout_s: float = 30
     ) -> None:
         self.url, token = config.resolve(url, token)
+        self._patience_s = timeout_s
         headers = {"Authorization": f"Bearer {token}"}
         try:
             self._http = httpx.Client(
@@ -177,27 +179,39 @@ class Client:
         )
 
     def _persistently(self, work: Callable[[], T]) -> T:
-        for pause_s in RETRY_PAUSES_S:
-            with suppress(UnreachableError, httpx.TransportError):
+        """After a 429 it pauses as long as it is told to, up to `timeout_s` in all."""
+        pauses_s, patience_s = list(RETRY_PAUSES_S), self._patience_s or float("inf")
+        while True:
+            try:
                 return work()
-            time.sleep(pause_s)
-        try:
-            return work()
-        except httpx.TransportError as error:
-            raise UnreachableError(f"No answer from {self.url}: {error}") from None
+            except BusyError as error:
+                if error.retry_after_s > patience_s:
+                    raise
+                patience_s -= error.retry_after_s
+                time.sleep(error.retry_after_s + random.random())  # or all would return together
+            except (UnreachableError, httpx.TransportError) as error:
+                if pauses_s:
+                    time.sleep(pauses_s.pop(0))
+                elif isinstance(error, UnreachableError):
+                    raise
+                else:
+                    raise UnreachableError(f"No answer from {self.url}: {error}") from None
 
     def _checked(self, response: httpx.Response) -> httpx.Response:
-        if response.status_code in TRY_LATER:
-            raise UnreachableError(f"{self.url} answered {response.status_code}.")
         if response.is_success and "text/html" not in response.headers.get("content-type", ""):
             return response
-        try:
+        status, errors = response.status_code, {}
+        answered = f"{self.url} answered {status}."
+        with suppress(ValueError, TypeError):
             errors = dict(response.json())
-        except (ValueError, TypeError):
-            errors = {
-                "detail": f"{self.url} answered {response.status_code}. Is it a gpuyard portal?"
-            }
-        raise ApiError(response.status_code, errors)
+        if status in TRY_LATER:
+            raise UnreachableError(f"{answered} {errors.get('detail', '')}".strip())
+        if status != 429:
+            raise ApiError(status, errors or {"detail": f"{answered} Is it a gpuyard portal?"})
+        busy = BusyError(status, errors or {"detail": f"{answered} Try again later."})
+        if (seconds := response.headers.get("retry-after", "")).isdecimal():
+            busy.retry_after_s = max(float(seconds), 1)
+        raise busy
 
 
 def _plain(value: object) -> object:

@@ -25,6 +25,12 @@ class ApiError(GpuyardError):
         )
 
 
+class BusyError(ApiError, UnreachableError):
+    """A 429. Whatever waits out an outage waits this out too."""
+
+    retry_after_s = 1.0
+
+
 def _text(messages: Any) -> str:
     if isinstance(messages, dict):
         return " ".join(f"{key}: {_text(inner)}" for key, inner in messages.items())

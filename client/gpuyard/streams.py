@@ -56,6 +56,9 @@ def into(job_id: int, worker: int, port: int | None = None) -> Iterator[Stream]:
             if isinstance(error, InvalidStatus) and error.response.status_code == 403:
                 text = f"Only the owner of job {job_id} gets in, with a token that may write."
                 raise GpuyardError(text) from None
+            if isinstance(error, InvalidStatus) and error.response.status_code == 429:
+                text = "You have too many sockets open. Close some pages or connections."
+                raise UnreachableError(text) from None
             raise UnreachableError(f"No connection to {url}: {error}") from None
         stream = Stream(connection)
         stream.receive()

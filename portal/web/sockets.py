@@ -2,22 +2,24 @@
 
 import asyncio
 import json
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any
 from urllib.parse import parse_qs
 
 from agents.logs import Log
-from portal import bus
+from portal import bus, turns
 from portal.accounts import identity
 from portal.accounts.models import Scope, User
 from portal.control import overview
 from portal.jobs import access, queries
 from portal.jobs.models import Job
-from portal.sockets import Socket, in_thread
+from portal.sockets import Socket, T, in_thread
 from portal.telemetry.logs import log_of
 
 RECHECK_S = 3.0
 LOG_POLL_S = 0.2
+SOCKETS_AT_FULL_PACE = 8  # a user who has more open follows each log more slowly
 LOG_TAIL_BYTES = 256 << 10
 CLOSE_FORBIDDEN = 4403
 
@@ -28,7 +30,7 @@ class MemberSocket(Socket):
     needs = Scope.READ  # of a token. A socket that takes input needs WRITE
 
     async def connect(self) -> None:
-        if not await in_thread(self._allowed):
+        if not await self.in_turn(self._allowed):
             return await self.close()
         await self.accept()
         self.keep_running(self.stream())
@@ -40,10 +42,15 @@ class MemberSocket(Socket):
     def allows(self, user: User) -> bool:
         return True
 
+    async def in_turn(self, work: Callable[[], T]) -> T:
+        """Blocking work. However many sockets a user has, the agents wait behind one of them."""
+        async with turns.share_of(self.scope).threads:
+            return await in_thread(work)
+
     async def _recheck(self) -> None:
         while True:
             await asyncio.sleep(RECHECK_S)
-            if not await in_thread(self._allowed):
+            if not await self.in_turn(self._allowed):
                 return await self.close(CLOSE_FORBIDDEN)
 
     def _allowed(self) -> bool:
@@ -54,7 +61,7 @@ class MemberSocket(Socket):
 class ClusterSocket(MemberSocket):
     async def stream(self) -> None:
         with bus.subscribe(bus.CLUSTER) as pictures:
-            await self.send(await in_thread(lambda: overview.current().message()))
+            await self.send(await self.in_turn(lambda: overview.current().message()))
             while True:
                 await self.send(await pictures.get())
 
@@ -77,13 +84,14 @@ class LogSocket(MemberSocket):
         wanted = parse_qs(self.scope["query_string"].decode("latin-1")).get("offset", ["0"])[0]
         offset = int(wanted[:18]) if wanted.isdecimal() else 0
         while True:
-            start, data = await asyncio.to_thread(self._next, offset)
+            start, data = await self.in_turn(partial(self._next, offset))
             if start > offset:
                 await self.send(json.dumps({"offset": start}))
             if data:
                 await self.send(bytes_data=data)
             offset = start + len(data)
-            await asyncio.sleep(LOG_POLL_S)
+            sockets = turns.share_of(self.scope).sockets
+            await asyncio.sleep(LOG_POLL_S * max(sockets / SOCKETS_AT_FULL_PACE, 1))
 
     def _next(self, offset: int) -> tuple[int, bytes]:
         """A reader who is far behind, as one who has just arrived, jumps to the tail."""

@@ -1,6 +1,7 @@
 """What `gpuyard shell` and `gpuyard forward` dial. Only a job's owner gets in, not even admins."""
 
 import asyncio
+from functools import partial
 
 from agents import frames
 from agents.frames import RefusedError
@@ -9,7 +10,6 @@ from portal.interactive import calls
 from portal.interactive.relay import Relay
 from portal.jobs import access, activity
 from portal.jobs.models import Job, JobEvent
-from portal.sockets import in_thread
 from portal.web.sockets import RECHECK_S, MemberSocket
 
 
@@ -35,7 +35,9 @@ class JobStreamSocket(Relay, MemberSocket):
         try:
             if port is not None and not 0 < port < 2**16:
                 raise RefusedError("A port is from 1 to 65535.")
-            place = await in_thread(calls.place_of, self._job, min(self._route["worker"], 10**6))
+            place = await self.in_turn(
+                partial(calls.place_of, self._job, min(self._route["worker"], 10**6))
+            )
             async with calls.call(place, "port" if port else "shell", port or 0) as end:
                 await self.send(bytes_data=frames.READY)
                 if port is None:
@@ -52,9 +54,9 @@ class JobStreamSocket(Relay, MemberSocket):
     async def _pass_on_notes(self) -> None:
         """Such as the warning before an idle shutdown."""
         notes = JobEvent.objects.filter(job=self._job, state="")
-        last = await in_thread(lambda: notes.values_list("pk", flat=True).last() or 0)
+        last = await self.in_turn(lambda: notes.values_list("pk", flat=True).last() or 0)
         while True:
             await asyncio.sleep(RECHECK_S)
-            for note in await in_thread(lambda since: list(notes.filter(pk__gt=since)), last):
+            for note in await self.in_turn(partial(list, notes.filter(pk__gt=last))):
                 last = note.pk
                 await self.send(bytes_data=frames.NOTICE + note.text.encode())

@@ -1,7 +1,7 @@
 import httpx
 import pytest
 
-from gpuyard import Client, GpuyardError, client, config
+from gpuyard import ApiError, Client, GpuyardError, client, config
 
 
 def test_a_submission_that_timed_out_is_retried_under_the_same_key(monkeypatch):
@@ -28,3 +28,26 @@ def test_a_saved_token_is_private_and_goes_to_its_own_portal_only(monkeypatch, t
     assert config.resolve(None, None) == ("http://127.0.0.1:1", "token")
     with pytest.raises(GpuyardError, match="Not signed in"):
         config.resolve("http://127.0.0.1:2", None)
+
+
+def busy_portal(monkeypatch, *retry_afters):
+    """It answers 429 so often, and then with a job. Returns the client's pauses."""
+    pauses, busy = [], {"detail": "Too many."}
+    answers = [httpx.Response(429, json=busy, headers={"Retry-After": s}) for s in retry_afters]
+    answers.append(httpx.Response(201, json={"id": 1}))
+    monkeypatch.setattr(httpx.HTTPTransport, "handle_request", lambda *_: answers.pop(0))
+    monkeypatch.setattr(client.time, "sleep", pauses.append)
+    return pauses
+
+
+def test_it_comes_back_when_a_429_says(monkeypatch):
+    pauses = busy_portal(monkeypatch, "2", "7", "0", "Fri, 01 Jan 2100 00:00:00 GMT", "2")
+    assert Client("http://127.0.0.1:9", "token").submit("true").id == 1
+    assert [int(pause) for pause in pauses] == [2, 7, 1, 1, 2]
+
+
+def test_it_gives_the_portals_words_once_waiting_would_pass_its_timeout(monkeypatch):
+    pauses = busy_portal(monkeypatch, "20", "20")
+    with pytest.raises(ApiError, match="Too many") as refusal:
+        Client("http://127.0.0.1:9", "token").submit("true")
+    assert (refusal.value.status, len(pauses)) == (429, 1)

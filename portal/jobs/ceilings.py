@@ -1,0 +1,63 @@
+"""The most that one user may have waiting, quota or none, since every tick pays for it."""
+
+import time
+from dataclasses import dataclass
+
+from django.conf import settings
+from rest_framework.serializers import ValidationError
+
+from portal.accounts.models import User
+from portal.jobs.models import PLACED, Job, State
+
+COUNT_EVERY = 500  # submissions, in each process, so that an ordinary one costs no query
+RECOUNT_AFTER_S = 2.0  # at the ceiling
+MAX_SWEEPS = 200
+MAX_FULL_SWEEPS = 5  # a user's queued tasks may fill so many
+
+
+class TooManyError(ValidationError):
+    """Forms show it as they show any refusal. REST answers 429."""
+
+    status_code = 429
+    wait = 60  # for Retry-After
+
+    def __init__(self, most: int, what: str) -> None:
+        text = f"You may have at most {most:,} {what}. Wait for some to run, or cancel some."
+        super().__init__({"non_field_errors": [text]}, code="queue_full")
+
+
+@dataclass
+class _Room:
+    jobs: int = 0
+    counted_at: float = float("-inf")
+    is_full: bool = False
+
+
+_rooms: dict[int, _Room] = {}
+
+
+def take_room(job: Job) -> None:
+    """In the transaction that stores it. An admin's quota for the user replaces the ceiling."""
+    if job.is_sweep:
+        _check_sweep(job.owner, len(job.sweep.indices))
+    if job.owner.max_queued_jobs is not None:
+        return
+    room, now = _rooms.setdefault(job.owner.pk, _Room()), time.monotonic()
+    if room.jobs <= 0 and (not room.is_full or now - room.counted_at > RECOUNT_AFTER_S):
+        queued = job.owner.jobs.filter(state=State.QUEUED, parent=None).count()
+        room.jobs = min(settings.MAX_QUEUED_JOBS - queued, COUNT_EVERY)
+        room.counted_at, room.is_full = now, room.jobs <= 0
+    if room.jobs <= 0:
+        raise TooManyError(settings.MAX_QUEUED_JOBS, "jobs in the queue")
+    room.jobs -= 1
+
+
+def _check_sweep(owner: User, tasks: int) -> None:
+    User.objects.select_for_update(no_key=True).get(pk=owner.pk)  # or two could both pass
+    sweeps = owner.jobs.filter(is_sweep=True, state__in=(State.QUEUED, *PLACED))
+    unended = list(sweeps.values_list("pk", flat=True))
+    if len(unended) >= MAX_SWEEPS:
+        raise TooManyError(MAX_SWEEPS, "sweeps that have not ended")
+    most = MAX_FULL_SWEEPS * settings.MAX_SWEEP_TASKS
+    if Job.objects.filter(parent__in=unended, state=State.QUEUED).count() + tasks > most:
+        raise TooManyError(most, "tasks of sweeps in the queue")
