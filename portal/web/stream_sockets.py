@@ -57,6 +57,7 @@ class JobStreamSocket(Relay, MemberSocket):
         last = await self.in_turn(lambda: notes.values_list("pk", flat=True).last() or 0)
         while True:
             await asyncio.sleep(RECHECK_S)
-            for note in await self.in_turn(partial(list, notes.filter(pk__gt=last))):
+            new: list[JobEvent] = await self.in_turn(partial(list, notes.filter(pk__gt=last)))
+            for note in new:
                 last = note.pk
                 await self.send(bytes_data=frames.NOTICE + note.text.encode())
