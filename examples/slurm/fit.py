@@ -24,4 +24,7 @@ if __name__ == "__main__":
     model = Line()
     trainer.fit(model, torch.utils.data.DataLoader(torch.randn(256, 8), batch_size=16))
     where = f"rank {trainer.global_rank} of {trainer.world_size} on {os.environ['SLURMD_NODENAME']}"
-    print(f"{where}: weights {model.layer.weight.sum():.6f}")
+    print(f"{where}: weights {model.layer.weight.sum():.6f}", flush=True)
+    # gloo's threads can abort the process while Python shuts down, so leave without that.
+    trainer.strategy.barrier()
+    os._exit(0)

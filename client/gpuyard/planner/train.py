@@ -1,5 +1,6 @@
 """`torchrun -m gpuyard.planner.train`: one rank of a planned job."""
 
+import atexit
 import os
 import signal
 import sys
@@ -58,7 +59,7 @@ def main(
             staleness=document["options"].get("staleness", 0),
             is_told_to_stop=lambda: bool(warned),
         )
-        sys.exit(0 if job.train(document, run) else STOPPED_EARLY)
+        _leave(0 if job.train(document, run) else STOPPED_EARLY)
     except Exception as error:
         _fail(error)
 
@@ -76,6 +77,14 @@ def _document(source: str | None) -> dict[str, Any]:
     if not document.get("model"):
         raise PlanError(sources.NOT_TRAINABLE)
     return document
+
+
+def _leave(code: int) -> None:
+    """gloo's threads can abort the process while Python shuts down, so leave without that."""
+    atexit._run_exitfuncs()  # the model's own loggers and the data loader's workers
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)
 
 
 def _fail(error: Exception) -> None:
