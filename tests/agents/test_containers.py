@@ -13,6 +13,7 @@ import pytest
 from agents import cgroups, host, processes
 from agents.orders import Rules
 from agents.protocol import Container
+from tests.support.registry import registry, trusting
 from tests.support.waiting import is_alive, wait_for
 
 pytestmark = pytest.mark.needs("root", "containers")
@@ -110,3 +111,13 @@ def test_a_failed_pull_or_a_folder_that_is_not_mounted_is_a_launch_error(yard):
     assert "connection refused" in report.detail
     report, _ = yard.node.run("true", **yard.fields(workdir=f"{yard.folder}/private"))
     assert "outside the folders that containers get" in report.detail
+
+
+# Apptainer makes a SIF file of it, and mounts that only where users may open /dev/fuse.
+@pytest.mark.parametrize("yard", ["podman"], indirect=True)
+def test_an_image_is_pulled_from_a_registry(yard):
+    with registry(yard.folder / "image") as address:
+        settings = "~/.config/containers/registries.conf"
+        yard.outside(f"install -D <(echo '{trusting(address)}') {settings}")
+        report, output = yard.node.run("cat /etc/image", **yard.fields(f"{address}/tiny:1"))
+    assert (report.exit_code, output.splitlines()[-1]) == (0, "tiny"), output

@@ -21,6 +21,7 @@ from agents.runtimes.docker import Docker
 from tests.agents.conftest import launch
 from tests.agents.test_containers import make_image
 from tests.support.engine import Engine
+from tests.support.registry import registry, trusting
 from tests.support.waiting import is_alive, wait_for
 
 pytestmark = pytest.mark.needs("root", "containers", "docker")
@@ -30,10 +31,12 @@ IMAGE = "localhost/tiny"
 
 @pytest.fixture(scope="module")
 def engine():
-    with tempfile.TemporaryDirectory(prefix="gpuyard-engine-") as folder, Engine(folder) as made:
-        image = make_image(made.folder / "image")
-        made.load(image, IMAGE, "ENV NVIDIA_VISIBLE_DEVICES=all", "USER 0", "ENTRYPOINT /absent")
-        yield made
+    with tempfile.TemporaryDirectory(prefix="gpuyard-engine-") as folder:
+        image = make_image(Path(folder, "image"))
+        with registry(image) as address, Engine(folder, trusting(address)) as made:
+            made.load(image, IMAGE, "ENV NVIDIA_VISIBLE_DEVICES=all", "USER 0", "ENTRYPOINT /no")
+            made.registry = address
+            yield made
 
 
 class Dock:
@@ -141,6 +144,13 @@ def test_what_a_user_could_redirect_is_not_mounted_and_a_bad_image_is_a_launch_e
         report, _ = dock.node.run("true", **dock.fields(f"127.0.0.1:{closed.getsockname()[1]}/no"))
     assert (report.cause, report.exit_code) == ("launch_error", None)
     assert "connection refused" in report.detail
+
+
+def test_an_image_is_pulled_from_a_registry(dock):
+    report, output = dock.node.run(
+        "cat /etc/image", **dock.fields(f"{dock.engine.registry}/tiny:1")
+    )
+    assert (report.exit_code, output.splitlines()[-1]) == (0, "tiny"), output
 
 
 def test_signals_and_shells_reach_it_and_a_cancel_leaves_nothing(dock):

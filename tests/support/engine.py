@@ -39,13 +39,13 @@ def _own_cgroups():
 
 
 class Engine:
-    def __init__(self, folder):
+    def __init__(self, folder, registries=""):
         self.folder, self.socket = Path(folder), f"{folder}/engine.sock"
         self.program = host.runtimes(["docker"])["docker"]
         self._cgroups = {mount: own / self.folder.name for mount, own in _own_cgroups()}
         self._join = "".join(f"echo $$ >{own}/cgroup.procs; " for own in self._cgroups.values())
         (self.folder / "containers.conf").write_text(SETTINGS.format(folder=folder))
-        (self.folder / "registries.conf").write_text("")
+        (self.folder / "registries.conf").write_text(registries)
 
     def __enter__(self):
         for cgroup in self._cgroups.values():
