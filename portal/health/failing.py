@@ -1,12 +1,13 @@
 """Find a node that fails job after job. Somebody's bug must not take a good node out."""
 
 from datetime import datetime, timedelta
+from itertools import islice, takewhile
 
 from django.db.models import Q
 
 from portal.health import faults
 from portal.inventory.models import Node
-from portal.jobs.models import Attempt, Outcome, Worker
+from portal.jobs.models import Attempt, Job, Outcome, Worker
 
 IN_A_ROW = 5
 QUICK = timedelta(minutes=5)
@@ -15,6 +16,12 @@ LEAST_GOOD_ELSEWHERE = 3
 MOST_BAD_ELSEWHERE = 0.1
 _BAD = (Outcome.FAILED, Outcome.LAUNCH_FAILED)
 _OWN_FAULT = ("gpu_memory", "host_memory")
+# How launch errors begin that a wrong image, folder, interpreter or snapshot brings about.
+_MAYBE_OWN_FAULT = (
+    *("Its container did not start", "The working folder", "Cannot use the working folder"),
+    *("Cannot run", "Cannot write the output file", "Cannot fetch the job's snapshot"),
+)
+LOOKED_AT = 100
 
 
 def check(now: datetime) -> None:
@@ -34,9 +41,27 @@ def _streak(node: Node) -> list[Attempt]:
     ended = ended.exclude(pk__in=tools.values("pk"))
     if node.resumed_at:
         ended = ended.filter(attempt__placed_at__gt=node.resumed_at)
-    latest = ended.select_related("attempt__job").order_by("-pk")[:IN_A_ROW]
-    attempts = [worker.attempt for worker in latest]
-    return attempts if sum(map(_failed_quickly, attempts)) == IN_A_ROW else []
+    latest = ended.select_related("attempt__job").order_by("-pk")[:LOOKED_AT]
+    telling = (worker.attempt for worker in latest if not _may_be_its_owners_fault(worker))
+    attempts = list(islice(takewhile(_failed_quickly, telling), IN_A_ROW))
+    return attempts if len(attempts) == IN_A_ROW else []
+
+
+def _may_be_its_owners_fault(worker: Worker) -> bool:
+    """A full disk can fail a pull too. That shows once the same job has started on another node."""
+    if worker.cause != "launch_error" or not worker.detail.startswith(_MAYBE_OWN_FAULT):
+        return False
+    job = worker.attempt.job
+    alike = job.owner.jobs.filter(workload=job.workload).order_by("-pk")[:LOOKED_AT]
+    launched = Worker.objects.filter(attempt__job__in=list(alike.values_list("pk", flat=True)))
+    launched = launched.filter(cause="exit").exclude(node=worker.node_id)
+    others = Job.objects.filter(pk__in=launched.values("attempt__job")).select_related("parent")
+    return not any(_set_up(other) == _set_up(job) for other in others)
+
+
+def _set_up(job: Job) -> tuple[object, ...]:
+    asked = job.payload
+    return asked.command, asked.script, asked.image, asked.workdir, asked.snapshot, asked.sbatch
 
 
 def _works_elsewhere(node: Node, streak: list[Attempt], now: datetime) -> bool:

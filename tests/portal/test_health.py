@@ -142,6 +142,23 @@ def test_a_node_is_taken_out_only_if_the_same_work_succeeds_elsewhere(lab, elsew
     assert kinds() == []
 
 
+@pytest.mark.parametrize(
+    ("detail", "image", "is_out"),
+    [
+        ("Its container did not start. manifest unknown", "typo", False),
+        ("Its container did not start. no space left on device", "right", True),
+        ("The Unix account x does not exist on this node.", "typo", True),
+    ],
+)
+def test_a_launch_error_counts_only_if_the_job_cannot_be_its_cause(lab, detail, image, is_out):
+    good, bad = lab.agent("good"), lab.agent("bad")
+    for _ in range(failing.IN_A_ROW):
+        good.end(running(lab, good, image="right", only_nodes=["good"]))
+        bad.end(lab.submit(image=image, only_nodes=["bad"]), None, "launch_error", detail=detail)
+    failing.check(timezone.now())
+    assert bool(bad.node.fault) == is_out
+
+
 def watch(agent, seconds, **samples):
     agent.sample(seconds, **samples)
     idling.check(timezone.now())
