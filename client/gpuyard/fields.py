@@ -45,6 +45,7 @@ class Fields(TypedDict, total=False):
     memory_mib: int | None
     time_limit_s: int | None
     retries: int
+    lease_s: int | None
     resumable: bool
     interruptible: bool
     priority: int

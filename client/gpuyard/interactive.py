@@ -142,11 +142,23 @@ def tool(which: str, setup: str | None, as_json: bool, **options: Any) -> None:
 @click.command()
 @job_argument
 @click.argument("span_s", metavar="[TIME]", type=units.parse_duration, default="4h")
+@click.option("-t", "--time-limit", is_flag=True, help="Add TIME to its time limit instead.")
+@click.option("--force", is_flag=True, help="For admins: despite limits and reservations.")
 @json_option
-def extend(job_id: int, span_s: int, as_json: bool) -> None:
-    """Let a job that was warned for idling keep its GPUs for TIME, by default 4h."""
-    answer = Client().job(job_id).extend(span_s / 3600)
-    text = f"Job {job_id} may idle for {units.format_duration(span_s)}."
+def extend(
+    job_id: int, span_s: int, as_json: bool, time_limit: bool = False, force: bool = False
+) -> None:
+    """Let a job that was warned for idling idle for TIME, by default 4h; or give it more time."""
+    if force and not time_limit:
+        raise click.UsageError("--force goes with --time-limit.")
+    job = Client().job(job_id)
+    if time_limit:
+        answer = job.extend_time_limit(span_s, force).data
+        limit = units.format_duration(answer["spec"]["time_limit_s"])
+        text = f"Job {job_id} now has a time limit of {limit}."
+    else:
+        answer = job.extend(span_s / 3600)
+        text = f"Job {job_id} may idle for {units.format_duration(span_s)}."
     click.echo(json.dumps(answer, indent=2) if as_json else text)
 
 

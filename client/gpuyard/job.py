@@ -77,6 +77,13 @@ class Job:
         path = f"jobs/{self.id}/extend/"
         return dict(self._client._request("POST", path, json={"hours": hours}).json())
 
+    def extend_time_limit(self, seconds: int, force: bool = False) -> Job:
+        """Add so much to a running job's limit. With `force`, an admin overrules the rules."""
+        limit_s = (self.refresh().data["spec"]["time_limit_s"] or 0) + seconds
+        path, wish = f"jobs/{self.id}/time-limit/", {"time_limit_s": limit_s, "force": force}
+        self.data = self._client._request("POST", path, json=wish).json()
+        return self
+
     def retry_failed(self) -> Job:
         """Queue a sweep's failed tasks again."""
         headers = {"Idempotency-Key": str(uuid.uuid4())}

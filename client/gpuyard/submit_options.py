@@ -80,6 +80,13 @@ OPTIONS = (
         "--distributed", is_flag=True, help="It may be spread over more nodes than it needs."
     ),
     click.option("--retries", type=int, help="Further attempts after a failure."),
+    click.option(
+        "--lease",
+        "lease_s",
+        type=units.parse_duration,
+        metavar="TIME",
+        help="Cut off from the portal for so long, it is killed and run again.",
+    ),
     click.option("--resumable", is_flag=True, help="It checkpoints: it may be stopped and moved."),
     click.option("--interruptible", is_flag=True, help="It may borrow GPUs, and be run again."),
     click.option("--signal", metavar="NAME", help="Sent before a time limit or a preemption."),

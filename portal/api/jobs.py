@@ -17,6 +17,7 @@ from portal.api.efficiency import EfficiencySerializer
 from portal.api.files import OutputSerializer, SnapshotSerializer, download
 from portal.api.forecast import AdviceSerializer, ReasonSerializer
 from portal.api.speeds import SpeedSerializer
+from portal.control import extensions
 from portal.forecast import advice, estimates
 from portal.health import idling
 from portal.jobs import access, queries, services, submission, sweeps
@@ -289,6 +290,13 @@ class JobViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, viewsets.Gene
             raise PermissionDenied(access.NOT_YOURS)
         idling.extend(job, caller(request), request.data)
         return self.efficiency(request, pk)
+
+    @extend_schema(request=extensions.TimeLimitSerializer)
+    @action(detail=True, methods=["post"], url_path="time-limit")
+    def time_limit(self, request: Request, pk: str) -> Response:
+        """Raise a running job's time limit. For an interactive job's owner, or an admin."""
+        extensions.extend(self.get_object(), caller(request), request.data)
+        return self.retrieve(request)
 
     @extend_schema(request=None)
     @action(detail=True, methods=["post"], permission_classes=[AdminsOnly])

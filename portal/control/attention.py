@@ -113,7 +113,7 @@ def _of_gpu(gpu: Gpu) -> Iterator[Item]:
 
 
 def _idle_jobs() -> Iterator[Item]:
-    for idle in idling.every():
+    for idle in (each for each in idling.every() if each.held_gpus):
         job, gpus = idle.job, words.count(idle.held_gpus, "GPU")
         title = f"Job {job.pk} ({job.name}) leaves {idle.idle_gpus} of {gpus} idle"
         text = (

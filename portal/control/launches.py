@@ -15,12 +15,14 @@ from portal.slurm import batch as slurm
 
 def assignment(worker: Worker) -> Assignment:
     attempt = worker.attempt
+    asked = attempt.job.resources
     is_warned = attempt.preempted_because and not worker.released_at
     return Assignment(
         key=worker.key,
         launch=None if worker.started_at else _launch(worker),
         stop=bool(attempt.stop_requested_at or worker.released_at),
         warn_for_s=attempt.warning_s(attempt.job) if is_warned else 0.0,
+        time_limit_s=asked.time_limit_s if asked.extended_s else None,
     )
 
 
@@ -61,6 +63,8 @@ def _launch(worker: Worker) -> Launch:
         outputs_cap_bytes=settings.MAX_OUTPUTS_BYTES,
         web_tool=bool(job.resources.web_tool),
         container=_container(payload.image) if payload.image else None,
+        is_leased=bool(job.resources.lease_s),
+        meters_cpu=job.resources.interactive and not job.resources.gpu_counts[0],
     )
 
 

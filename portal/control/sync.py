@@ -11,14 +11,14 @@ from django.utils import timezone
 
 from agents.logs import UNCAPPED
 from agents.protocol import Assignment, Desired, Progress, Report, Sample, WorkerReport
-from portal.control import launches
+from portal.control import launches, leases
 from portal.health import faults
 from portal.health.inspector import Inspector
 from portal.inventory import services as inventory
 from portal.inventory.models import ClusterOptions, Gpu, Node
 from portal.jobs.models import GpuClaim, Worker
 from portal.speeds import recording
-from portal.telemetry import live
+from portal.telemetry import cpu, live
 from portal.telemetry.logs import log_of, outputs_of
 from portal.telemetry.meter import Meter
 from portal.wakeups import wake_scheduler
@@ -54,15 +54,19 @@ class Session:
         self._options = ClusterOptions()
         self._meter, self._inspector = Meter(node.pk), Inspector()
         self._read_at = float("-inf")
+        self._leases = leases.Renewals()
+        self._uptime_s: float | None = None
 
     def receive(self, report: Report) -> Desired:
         if report.sequence <= self._sequence:
             return self._desired()
         self._sequence, self._reported = report.sequence, report.workers
+        self._uptime_s = report.uptime_s
         if time.monotonic() - self._read_at > REREAD_AFTER_S:
             self._reread()
         self._store_logs(report)
         self._store_progress(report)
+        cpu.record({key: used_s for key, used_s in report.cpu_s.items() if key in self._open})
         news = [seen for worker in report.workers if (seen := self._news_of(worker))]
         if any(seen.ended_at for seen in news):
             self._meter.store()
@@ -147,6 +151,7 @@ class Session:
                     cause=seen.cause or "",
                     exit_code=seen.exit_code,
                     detail=seen.detail,
+                    time_limit_s=seen.time_limit_s,
                 )
             wake_scheduler()
         self._stored.update({seen.key: seen for seen in news})
@@ -155,7 +160,9 @@ class Session:
         node = self._node.first()
         if node is None:
             raise SupersededError
-        workers = Worker.objects.filter(node=node, ended_at=None).select_related("attempt")
+        workers = Worker.objects.filter(node=node, ended_at=None).select_related("attempt__job")
+        workers = workers.defer("attempt__job__stored_payload")
+        self._leases.cover(workers)
         self._open = {worker.key: launches.assignment(worker) for worker in workers}
         self._stored = {key: seen for key, seen in self._stored.items() if key in self._open}
         self._ranks = {worker.key: (worker.attempt_id, worker.rank) for worker in workers}
@@ -175,7 +182,7 @@ class Session:
     def _desired(self) -> Desired:
         return Desired(
             acknowledged=self._sequence,
-            workers=tuple(self._open.values()),
+            workers=tuple(self._leases.added_to(self._open.values(), self._uptime_s)),
             forget=tuple(w.key for w in self._reported if w.ended_at and w.key not in self._open),
             log_offsets={key: log_of(key).end() for key in self._open},
             output_offsets={

@@ -42,6 +42,11 @@ def judge(job: Job, attempt: Attempt, workers: Sequence[Worker]) -> Verdict | No
         found.append(Verdict(job.cancel_requested_at, Outcome.CANCELLED, cancelled(job), code))
     # Work that was finished before the signal reached it is not done again.
     has_succeeded = any(verdict.outcome == Outcome.SUCCEEDED for verdict in found)
+    for worker in () if has_succeeded else workers:
+        if worker.lease_ended_at and not worker.ending_at:
+            # From its last word on, since its peers may have failed for want of it.
+            at = worker.leased_at or attempt.placed_at
+            found.append(Verdict(at, Outcome.LOST, _loss(job, worker)))
     if attempt.preempted_because and attempt.stop_requested_at and not has_succeeded:
         reason = Reason("preempted", attempt.preempted_because)
         found.append(Verdict(attempt.stop_requested_at, Outcome.PREEMPTED, reason, code))
@@ -74,7 +79,7 @@ def _failure(job: Job, worker: Worker) -> Verdict | None:
             text = f"Ran out of GPU memory on {node}. Try a smaller batch or a larger GPU."
             reason = Reason("gpu_memory", text)
         case "time_limit":
-            limit = format_duration(job.resources.time_limit_s or 0)
+            limit = format_duration(worker.time_limit_s or job.resources.time_limit_s or 0)
             outcome, reason = (
                 Outcome.TIMED_OUT,
                 Reason("time_limit", f"Reached its time limit of {limit}."),
@@ -82,11 +87,18 @@ def _failure(job: Job, worker: Worker) -> Verdict | None:
         case "launch_error":
             outcome, detail = Outcome.LAUNCH_FAILED, worker.detail
             reason = Reason("launch_error", f"Could not start on {node}.")
-        case "lost":
-            outcome, reason = Outcome.LOST, Reason("lost_node", f"Lost on {node}. {worker.detail}")
+        case "lost" | "lease":
+            outcome, reason = Outcome.LOST, _loss(job, worker)
         case _:
             return None
     return Verdict(at, outcome, reason, code, detail)
+
+
+def _loss(job: Job, worker: Worker) -> Reason:
+    if worker.cause == "lost":
+        return Reason("lost_node", f"Lost on {worker.node}. {worker.detail}")
+    lease = format_duration(job.resources.lease_s or 0)
+    return Reason("lease_over", f"Lost: {worker.node} was cut off beyond its lease of {lease}.")
 
 
 def _signal_name(exit_code: int) -> str:

@@ -1,6 +1,7 @@
-"""Held but idle GPUs: warn the owner, let them extend, and reclaim if admins have chosen to."""
+"""Jobs that idle: warn the owner, let them extend, and reclaim if admins have chosen to."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
@@ -16,11 +17,13 @@ from portal.health.models import Idling
 from portal.inventory.models import ClusterOptions
 from portal.jobs import activity
 from portal.jobs import services as jobs
-from portal.jobs.models import GpuClaim, Job, JobEvent, State
+from portal.jobs.models import GpuClaim, Job, JobEvent, State, Worker
 from portal.notices import services as notices
-from portal.telemetry import meter
+from portal.telemetry import cpu, meter
 from portal.validation import StrictSerializer
 from scheduler import words
+
+IDLE_BELOW_CORES = 0.05
 
 
 @dataclass(frozen=True)
@@ -61,10 +64,37 @@ def check(now: datetime) -> None:
         idle = sum(load < options.idle_below_percent for load in known if attempt not in in_use)
         if idle or (known and attempt in noted):
             _judge(attempt, idle, len(its), now, options)
+    if options.reclaim_interactive_after_s is not None:
+        for attempt, is_unused in _without_gpus(now, options.idle_after_s):
+            if is_unused or attempt in noted:
+                _judge(attempt, 0, 0, now, options, is_unused)
+    else:
+        Idling.objects.filter(held_gpus=0).delete()
+
+
+def _without_gpus(now: datetime, window_s: int) -> Iterator[tuple[int, bool]]:
+    """Whether each such interactive attempt is unused, as far as that is known."""
+    running = {"attempt__job__state": State.RUNNING, "released_at": None, "claims": None}
+    workers = Worker.objects.filter(attempt__job__stored_resources__interactive=True, **running)
+    loads = defaultdict(list)
+    for key, attempt, job in workers.values_list("key", "attempt", "attempt__job"):
+        loads[attempt, job].append(cpu.busy_cores(key, now, window_s))
+    for (attempt, job), its in loads.items():
+        if activity.is_in_use(job, since=now.timestamp() - window_s):
+            yield attempt, False
+        elif None not in its:
+            yield attempt, sum(filter(None, its)) < IDLE_BELOW_CORES
 
 
 @transaction.atomic
-def _judge(attempt: int, idle: int, held: int, now: datetime, options: ClusterOptions) -> None:
+def _judge(
+    attempt: int,
+    idle: int,
+    held: int,
+    now: datetime,
+    options: ClusterOptions,
+    is_unused: bool = False,
+) -> None:
     counts = {"idle_gpus": idle, "held_gpus": held}
     row, _ = Idling.objects.select_for_update(no_key=True).get_or_create(
         attempt_id=attempt, defaults=counts
@@ -72,17 +102,19 @@ def _judge(attempt: int, idle: int, held: int, now: datetime, options: ClusterOp
     wait_s = _reclaim_after_s(row.attempt.job, options)
     if idle == held > row.idle_gpus and wait_s is not None:
         row.warned_at = None  # the first warning threatened nothing
-    row.idle_gpus, row.held_gpus = idle, held
+    row.idle_gpus, row.held_gpus, row.is_unused = idle, held, is_unused
     state = _shown(row, now, options)
-    if not idle and not state.extended_until:
+    if not (idle or is_unused) and not state.extended_until:
         row.delete()
         return
     if not row.warned_at and not state.extended_until:
         row.warned_at = now
-        notices.alert_owner(state.job, "leaves GPUs idle", _warning(idle, held, wait_s, options))
+        title = "leaves GPUs idle" if held else "is idle"
+        notices.alert_owner(state.job, title, _warning(idle, held, wait_s, options))
     elif state.reclaim_at and state.reclaim_at <= now:
         jobs.cancel(state.job, by=None, for_idling=True)
-        notices.alert_owner(state.job, "was cancelled", "Its GPUs stayed idle after the warning.")
+        text = f"{'Its GPUs' if held else 'It'} stayed idle after the warning."
+        notices.alert_owner(state.job, "was cancelled", text)
     row.save()
 
 
@@ -93,9 +125,12 @@ def _reclaim_after_s(job: Job, options: ClusterOptions) -> int | None:
 
 
 def _warning(idle: int, held: int, wait_s: int | None, options: ClusterOptions) -> str:
+    window = format_duration(options.idle_after_s or 0)
     text = (
         f"{idle} of its {words.count(held, 'GPU')} stayed below {options.idle_below_percent:g}% "
-        f"utilization for {format_duration(options.idle_after_s or 0)}."
+        f"utilization for {window}."
+        if held
+        else f"For {window} it got no input, and used under {IDLE_BELOW_CORES:.0%} of a CPU."
     )
     if idle < held or wait_s is None:
         return f"{text} Others could use them."
@@ -105,7 +140,7 @@ def _warning(idle: int, held: int, wait_s: int | None, options: ClusterOptions) 
 
 def _open() -> QuerySet[Idling]:
     rows = Idling.objects.filter(attempt__ended_at=None, attempt__job__state=State.RUNNING)
-    return rows.exclude(idle_gpus=0).select_related("attempt__job__owner")
+    return rows.exclude(idle_gpus=0, is_unused=False).select_related("attempt__job__owner")
 
 
 def every() -> list[Idle]:

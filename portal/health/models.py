@@ -4,10 +4,11 @@ from portal.jobs.models import Attempt
 
 
 class Idling(models.Model):
-    """A running job that has been warned of idle GPUs."""
+    """A running job that has been warned that it idles."""
 
     attempt = models.OneToOneField(Attempt, models.CASCADE, primary_key=True, related_name="+")
     idle_gpus = models.PositiveIntegerField()  # 0 once it works again, while an extension lasts
     held_gpus = models.PositiveIntegerField()
+    is_unused = models.BooleanField(default=False)  # it has no GPUs, and its CPUs idle
     warned_at = models.DateTimeField(null=True)  # null again after an extension
     extended_until = models.DateTimeField(null=True)

@@ -149,6 +149,9 @@ class SubmissionSerializer(StrictSerializer):
     memory_mib = _optional_number(16, 2**30, "For each node. Null: in proportion to the GPUs.")
     time_limit_s = _optional_number(1, 10**9, "For each attempt. Null for none.")
     retries = serializers.IntegerField(min_value=0, max_value=100, required=False)
+    lease_s = _optional_number(
+        10, 86400, "Cut off from the portal for so long, it is killed and run again."
+    )
     resumable = _flag("It checkpoints, so it may be stopped and moved.")
     interruptible = _flag("It may be requeued to make room for another team.")
     priority = serializers.IntegerField(

@@ -277,6 +277,8 @@ class Worker(models.Model):
     memory_mib = models.PositiveIntegerField()
     step_port = models.PositiveIntegerField(null=True)  # on which it waits for srun
     released_at = models.DateTimeField(null=True)
+    leased_at = models.DateTimeField(null=True)  # stored before its agent hears of the renewal
+    lease_ended_at = models.DateTimeField(null=True)  # from then on it is dead, even if silent
 
     # Observed by the agent. `ended_at` means that its processes are gone and its log is here.
     started_at = models.DateTimeField(null=True)
@@ -285,6 +287,7 @@ class Worker(models.Model):
     cause = models.CharField(max_length=16, blank=True)
     exit_code = models.IntegerField(null=True)
     detail = models.TextField(blank=True)
+    time_limit_s = models.PositiveIntegerField(null=True)  # an older supervisor does not say
 
     class Meta:
         ordering = ("attempt_id", "rank")

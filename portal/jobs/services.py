@@ -78,6 +78,8 @@ def as_submitted(job: Job) -> dict[str, Any]:
     """Its spec, less what its script fills in. A task is a sweep of that one index."""
     spec, batch = (job.parent or job).spec(private=True), job.payload.batch
     spec = {k: v for k, v in spec.items() if not batch or k not in batch.from_script or k == "env"}
+    if spec.get("time_limit_s"):
+        spec["time_limit_s"] -= job.resources.extended_s
     if batch:
         spec["origin"] = batch.origin | ({"env": batch.inherited} if batch.inherited else {})
     return spec | ({"array": {"indices": [job.task_index]}} if job.parent else {})

@@ -39,6 +39,8 @@ class Resources:
     begin: str | None = None
     interactive: bool = False
     web_tool: str | None = None
+    lease_s: int | None = None
+    extended_s: int = field(default=0, metadata=_DERIVED)  # of its time limit, since submission
     features: list[str] = field(default_factory=list, metadata=_DERIVED)
 
     @property

@@ -84,6 +84,7 @@ def _checked(user: User, values: dict[str, Any], translation: Translation | None
     features = [protocol.SLURM_SCRIPTS] if translation else []
     features += [protocol.FILES] if values.get("snapshot") or values.get("outputs") else []
     features += [protocol.STREAMS] if values.get("interactive") else []
+    features += [protocol.LEASES] if values.get("lease_s") else []
     features += _runtime_for(values["image"], bool(translation)) if values.get("image") else []
     resources = Resources(**_part(values, Resources), features=features)
     payload = Payload(**_part(values, Payload))
@@ -124,17 +125,16 @@ def _check_what_to_run(values: dict[str, Any]) -> None:
 
 
 def _runtime_for(image: str, is_slurm_script: bool) -> list[str]:
-    """Any runtime pulls from a registry. The rest is Apptainer's."""
     if is_slurm_script:
         text = "A Slurm script cannot have one. Call `apptainer exec` in the script instead."
         raise ValidationError({"image": [text]})
-    is_apptainers = image.startswith(("/", "~")) or "://" in image.removeprefix("docker://")
+    is_apptainers = protocol.needs_apptainer(image)
     needed = protocol.APPTAINER if is_apptainers else protocol.CONTAINERS
     if not any(needed in node.features for node in Node.objects.filter(retired_at=None)):
         text = (
             "An image like this needs Apptainer, which no node has. An admin installs it."
             if is_apptainers
-            else "No node has a container runtime. An admin installs Apptainer or Podman."
+            else "No node has a container runtime. An admin sets up Apptainer, Podman or Docker."
         )
         raise ValidationError({"image": [text]})
     return [needed]

@@ -40,7 +40,8 @@ def locked_jobs(pks: list[int]) -> QuerySet[Job]:
 
 def cancelled(job: Job) -> Reason:
     if job.cancelled_for_idling:
-        return Reason("idle", f"Cancelled by {job.cancelled_by or 'gpuyard'}: its GPUs were idle.")
+        why = "its GPUs were idle" if job.resources.gpu_counts[-1] else "it was idle"
+        return Reason("idle", f"Cancelled by {job.cancelled_by or 'gpuyard'}: {why}.")
     return Reason("cancelled", f"Cancelled by {job.cancelled_by}.")
 
 

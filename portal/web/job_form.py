@@ -27,12 +27,14 @@ WITHOUT_UNIT = {
     "memory_mib": "memory",
     "time_limit_s": "time_limit",
     "signal_lead_s": "signal_lead",
+    "lease_s": "lease",
 }
 RENAMED = {"script": "command", "snapshot": "outputs", **WITHOUT_UNIT}
 SECTIONS = {
     "host": "nodes cpus memory retries args env distributed only_nodes excluded_nodes "
     "exclusive sbatch",
-    "scheduling": "resumable interruptible priority workload signal signal_lead signal_target",
+    "scheduling": "resumable interruptible priority workload signal signal_lead signal_target "
+    "lease",
     "sweep": "grid array max_parallel after begin",
     "inside": "image interactive web_tool",
     "files": "snapshot outputs notify",
@@ -124,6 +126,11 @@ class JobForm(forms.Form):
         help_text="Among your own jobs. Higher goes first.",
     )
     workload = Parsed(str, "by the command", help_text="Runs with one tag share learned speeds.")
+    lease = Parsed(
+        units.parse_duration,
+        "none",
+        help_text="Cut off from the portal for so long, it is killed and run again.",
+    )
     grid = Parsed(
         typed.grid,
         "LR = 0.1, 0.01, 0.001\nSEED = 1, 2, 3",
@@ -245,6 +252,7 @@ def _initial(spec: Mapping[str, Any]) -> dict[str, Any]:
         "signal_target": spec.get("signal_target", "").replace("handlers", ""),
         "memory": text("memory_mib", "{}M".format),
         "time_limit": text("time_limit_s", units.format_duration),
+        "lease": text("lease_s", units.format_duration),
         "grid": text("grid", typed.grid_text),
         "array": "" if is_whole_grid else typed.indices_text(array.get("indices", ())),
         "max_parallel": array.get("max_parallel"),

@@ -6,7 +6,7 @@ from django.http import Http404, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.http import require_POST
 
-from portal.control import overview
+from portal.control import extensions, overview
 from portal.forecast import advice, estimates
 from portal.health import idling
 from portal.jobs import access, queries, services, submission, sweeps
@@ -135,6 +135,7 @@ def detail(request: SignedIn, pk: int) -> HttpResponse:
         "shown": shown,
         "missing_gpus": [c.gpu for c in claims if c.gpu.missing_since and not c.ended_at],
         "idle": idling.of(job),
+        "limit": extensions.offer(job, request.user, attempts[-1] if attempts else None),
         "efficiency": efficiency.of(job) if job.started_at else None,
         "pruned": logs.PRUNED if shown and shown.attempt.is_pruned else "",
         "events": job.events.all(),
@@ -170,6 +171,15 @@ def extend(request: SignedIn, pk: int) -> HttpResponse:
     require(access.may_cancel(request.user, job), access.NOT_YOURS)
     with errors_as_messages(request):
         idling.extend(job, request.user, {"hours": request.POST.get("hours", 4)})
+    return back(request, job)
+
+
+@require_POST
+def time_limit(request: SignedIn, pk: int) -> HttpResponse:
+    job = get_object_or_404(Job, pk=pk)
+    require(extensions.may_extend(request.user, job), extensions.WHO_MAY)
+    with errors_as_messages(request):
+        extensions.extend(job, request.user, {"time_limit_s": request.POST.get("time_limit_s")})
     return back(request, job)
 
 

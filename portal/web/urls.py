@@ -68,6 +68,7 @@ urlpatterns = [
     path("nodes/<name>/gpus/<path:uuid>/resume/", nodes.resume, name="resume"),
     path("nodes/<name>/gpus/<path:uuid>/allow/", nodes.allow, name="gpu-allow"),
     path("jobs/<int:pk>/extend/", jobs.extend, name="job-extend"),
+    path("jobs/<int:pk>/time-limit/", jobs.time_limit, name="job-time-limit"),
     path("jobs/<int:pk>/reclaim/", jobs.reclaim, name="job-reclaim"),
     path("attention/", attention.page, name="attention"),
     path("options/", options.edit, name="options"),

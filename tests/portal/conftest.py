@@ -49,9 +49,13 @@ class Agent:
 
     def report(self, **parts):
         self.sequence += 1
+        parts = {"uptime_s": self.uptime_s(), **parts}
         parts = {"sent_at": time.time(), "workers": tuple(self.workers.values()), **parts}
         report = Report(boot_id="boot", sequence=self.sequence, **parts)
         return self.session.receive(Report.model_validate_json(report.model_dump_json()))
+
+    def uptime_s(self):
+        return time.monotonic() + self.lab.ahead.total_seconds()
 
     def key(self, job):
         return Worker.objects.filter(attempt__job=job, node__name=self.name).last().key

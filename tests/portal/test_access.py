@@ -85,6 +85,7 @@ ROUTES = [
             ("nodes/n1/gpus/{gpu}/resume/", {}, ADMIN),
             ("nodes/n1/gpus/{gpu}/allow/", {}, ADMIN),
             ("jobs/{idle}/extend/", {}, CANCELLERS),
+            ("jobs/{idle}/time-limit/", {"time_limit_s": 600}, ADMIN),
             ("jobs/{idle}/reclaim/", {}, ADMIN),
             ("what-if/", {"policy": "fifo"}, ADMIN),
             ("scheduler/pause/", {"reason": "x"}, ADMIN),
@@ -195,7 +196,7 @@ def names(lab):
     announce_events()
     snapshot = snapshots.store(lab.owner, archive("code"))
     token = tokens.issue(lab.owner, "old")[0]
-    idle, now = lab.submit(), timezone.now()
+    idle, now = lab.submit(time_limit_s=600), timezone.now()
     agent.start(idle)
     Idling.objects.create(attempt=idle.attempts.get(), idle_gpus=1, held_gpus=1)
     return {

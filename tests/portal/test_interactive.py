@@ -63,6 +63,36 @@ def test_an_idle_interactive_job_is_warned_and_shut_down_unless_used_or_extended
     assert [job.state for job in everyone] == ["stopping", "running", "running", "running"]
 
 
+def test_without_gpus_a_job_is_idle_when_it_gets_no_input_and_uses_no_cpu(lab):
+    agent = lab.agent()
+    options.change(idle_after_s=60, reclaim_interactive_after_s=30, max_interactive_jobs=None)
+    everyone = [lab.submit(interactive=True, gpus=0) for _ in range(5)]
+    left, extended, typed_in, computing, _unmetered = everyone
+    assert agent.wish(left).launch.meters_cpu
+    for job in everyone:
+        agent.start(job)
+    cores = {left: 0.01, extended: 0, typed_in: 0, computing: 0.2}
+
+    def idle_for(seconds):
+        for _ in range(seconds // 10):
+            lab.wait(10)
+            ran_s = lab.ahead.total_seconds()
+            agent.report(cpu_s={agent.key(job): load * ran_s for job, load in cores.items()})
+            activity.store(typed_in.pk)
+            idling.check(timezone.now())
+        lab.tick(*everyone)
+
+    idle_for(60)
+    assert not idling.every()
+    idle_for(10)
+    assert "used under 5% of a CPU. It is cancelled in 30s" in left.events.last().text
+    assert "It is idle." in lab.browser().get(left.get_absolute_url()).text
+    assert lab.api().post(f"/api/v1/jobs/{extended.pk}/extend/").status_code == 200
+    idle_for(40)
+    assert [job.state for job in everyone] == ["stopping", *["running"] * 4]
+    assert left.reason_text == "Cancelled by gpuyard: it was idle."
+
+
 def test_tools_that_fail_to_start_take_no_node_out(lab):
     exit_codes = {lab.agent("good"): 0, (bad := lab.agent("bad")): 127}
     for _ in range(failing.IN_A_ROW):
