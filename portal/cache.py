@@ -1,8 +1,11 @@
 """The cache holds only what can be lost, so without Redis it is simply empty."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
+from django.core.cache import cache
 from django.core.cache.backends.redis import RedisCache, RedisCacheClient
 from redis import Redis, RedisError
 
@@ -43,3 +46,26 @@ class ForgivingRedisCache(RedisCache):
     get_many = _forgiving(RedisCache.get_many, dict)
     set = _forgiving(RedisCache.set, lambda: None)
     set_many = _forgiving(RedisCache.set_many, list)
+
+
+_unwritten: ContextVar[dict[int, dict[str, object]] | None] = ContextVar("unwritten", default=None)
+
+
+def put(key: str, value: object, keep_s: int) -> None:
+    """At once, or at the end of `written_together`."""
+    if (unwritten := _unwritten.get()) is None:
+        cache.set(key, value, keep_s)
+    else:
+        unwritten.setdefault(keep_s, {})[key] = value
+
+
+@contextmanager
+def written_together() -> Iterator[None]:
+    unwritten: dict[int, dict[str, object]] = {}
+    before = _unwritten.set(unwritten)
+    try:
+        yield
+    finally:
+        _unwritten.reset(before)
+        for keep_s, values in unwritten.items():
+            cache.set_many(values, keep_s)

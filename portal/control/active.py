@@ -14,7 +14,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from django.db.models import Q, QuerySet
-from django.db.models.fields.json import KT
+from django.db.models.fields.json import KeyTextTransform
 
 from portal.compiled import compiled
 from portal.jobs.models import PLACED, GpuClaim, Hold, Job, State, Worker
@@ -180,5 +180,5 @@ def _claims() -> QuerySet[GpuClaim, tuple[int, str]]:
 @compiled
 def _workers() -> QuerySet[Worker, Any]:
     workers = Worker.objects.filter(released_at=None)
-    limit = KT("attempt__job__stored_resources__time_limit_s")
+    limit = KeyTextTransform("time_limit_s", "attempt__job__stored_resources")
     return workers.values_list("pk", "attempt__job", limit, "node__name", "cpus", "memory_mib")

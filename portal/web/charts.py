@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from django.core.cache import caches
 from django.http import HttpResponse, JsonResponse
 from django.shortcuts import get_object_or_404
 from django.views.decorators.cache import cache_control
@@ -33,12 +34,19 @@ Line = dict[str, Any]
 
 
 def cluster(request: SignedIn) -> HttpResponse:
-    points = _period(request, history.CLUSTER)
-    lines = [
-        _line(chart, label, points, history.CLUSTER, metric)
-        for chart, metric, label in CLUSTER_LINES
-    ]
-    return JsonResponse({"lines": lines})
+    """Every open dashboard asks for it again and again."""
+
+    def draw() -> bytes:
+        points = _period(request, history.CLUSTER)
+        lines = [
+            _line(chart, label, points, history.CLUSTER, metric)
+            for chart, metric, label in CLUSTER_LINES
+        ]
+        return JsonResponse({"lines": lines}).content
+
+    key = f"cluster-chart:{PERIODS_S.get(request.GET.get('period', ''), 3600)}"
+    drawn = caches["default"].get_or_set(key, draw, history.STEP_S)
+    return HttpResponse(drawn, content_type="application/json")
 
 
 def node(request: SignedIn, name: str) -> HttpResponse:
