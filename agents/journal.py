@@ -3,10 +3,12 @@
 Every launch imports this, so it uses the standard library alone.
 """
 
+import errno
 import fcntl
 import json
 import os
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
@@ -15,6 +17,8 @@ from typing import Any, Literal
 from agents.logs import Log, sync_path
 
 VERSION = 1
+SPARES = 6  # enough for a marker, a warning and each status of an ordinary life
+SPARE_BYTES = 4096
 
 Cause = Literal[
     "exit",
@@ -110,6 +114,16 @@ class Record:
     def create(self) -> None:
         self.folder.mkdir(mode=0o700, exist_ok=True)
 
+    def reserve(self) -> None:
+        """Set blocks aside, so that it can start, stop and record its end on a full disk."""
+        for spare in self._spares():
+            if not spare.exists() or spare.stat().st_size < SPARE_BYTES:
+                with open(os.open(spare, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+                    file.write(bytes(SPARE_BYTES))
+
+    def _spares(self) -> list[Path]:
+        return [self.folder / f"spare-{number}" for number in range(SPARES)]
+
     def order(self) -> Order | None:
         stored = self._read("order.json", Order)
         return Order(**stored) if stored else None
@@ -121,7 +135,7 @@ class Record:
         return Status(**self._read("status.json", Status))
 
     def write_status(self, status: Status) -> None:
-        write_json(self.folder / "status.json", asdict(status))
+        write_json(self.folder / "status.json", asdict(status), self._spares())
 
     def terms(self) -> Terms:
         try:
@@ -138,12 +152,17 @@ class Record:
 
     def mark_started(self, boot_id: str) -> bool:
         """Take the one right to start this worker. It is on disk before the command runs."""
+        marker, draft = self.folder / "started", self.folder / f"started.{os.getpid()}"
+        if marker.exists():
+            return False
         try:
-            with (self.folder / "started").open("x") as marker:
-                marker.write(boot_id)
+            _write(draft, boot_id.encode(), self._spares())
+            os.link(draft, marker)
         except FileExistsError:
             return False
-        for path in (self.folder / "started", self.folder, self.folder.parent):
+        finally:
+            draft.unlink(missing_ok=True)
+        for path in (self.folder, self.folder.parent):
             sync_path(path)
         return True
 
@@ -159,7 +178,7 @@ class Record:
         if not warn_for_s:
             (self.folder / "stop").touch()
         elif not self.warning_requested_s():
-            write_json(self.folder / "warn.json", {"seconds": warn_for_s})
+            write_json(self.folder / "warn.json", {"seconds": warn_for_s}, self._spares())
         poke(self.control)
 
     def stop_requested(self) -> bool:
@@ -193,14 +212,25 @@ def read_json(path: Path) -> dict[str, Any]:
     return stored
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
+def write_json(path: Path, content: dict[str, Any], spares: Sequence[Path] = ()) -> None:
     """Whole or not at all, and readable by this account alone."""
     draft = path.with_suffix(".draft")
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-        json.dump({"version": VERSION, **content}, file)
-        file.flush()
-        os.fsync(file.fileno())
+    _write(draft, json.dumps({"version": VERSION, **content}).encode(), spares)
     draft.replace(path)
+
+
+def _write(path: Path, content: bytes, spares: Sequence[Path]) -> None:
+    """On a full disk it overwrites a spare. Freeing one would give its block to anybody."""
+    try:
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            file.write(content)
+            file.truncate()
+            os.fsync(file.fileno())
+    except OSError as error:
+        spare = next((spare for spare in spares if spare.exists()), None)
+        if spare is None or error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        _write(spare.replace(path), content, ())
 
 
 def try_lock(folder: Path) -> int | None:

@@ -4,6 +4,7 @@ It is a folder of segments, each named by the offset of its first byte in the wh
 """
 
 import os
+from itertools import pairwise
 from pathlib import Path
 
 SEGMENTS_PER_CAP = 16
@@ -61,6 +62,12 @@ class Log:
             offset = end = offset + len(piece)
         if end > cap:
             self._prune(head_end=cap // 2, tail_start=end - cap // 2, size=size)
+
+    def drop_before(self, offset: int) -> None:
+        """Whole segments only, and never the last, which says where the log ends."""
+        for start, end in pairwise(self._starts()):
+            if end <= offset:
+                self._path(start).unlink(missing_ok=True)
 
     def sync(self) -> None:
         if starts := self._starts():

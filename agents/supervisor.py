@@ -28,6 +28,7 @@ from agents.journal import (
 )
 from agents.launch import collect_outputs, launch, start_removing_container, start_shell
 from agents.runtimes.base import ENTERED
+from agents.spool import RETRY_S, Spool
 
 if TYPE_CHECKING:
     from agents.runtimes.engine import Container
@@ -75,7 +76,7 @@ class Supervisor:
         self._status = Status()
         self._pid = self._output = -1
         self._wait_status: int | None = None
-        self._offset, self._tail = 0, b""
+        self._spool, self._tail = Spool(record.log, order.log_cap_bytes), b""
         self._told_to_leave = False
         self._warned_until = 0.0  # it may finish its checkpoint until then
         self._control = open_fifo(record.control)
@@ -263,9 +264,14 @@ class Supervisor:
                 self._docker.hang_up(pid)
             self._door.exited(pid, _as_exit_code(status))
 
-    def _pump(self, timeout_s: float) -> bool:
+    def _pump(self, timeout_s: float, is_last: bool = False) -> bool:
         """Wait for output, a signal or a poke; whether there was output."""
-        sources = [self._control, *self._door.sources()] + [self._output] * (self._output >= 0)
+        if not self._spool.flush():
+            timeout_s = min(timeout_s, RETRY_S)
+        # Without room it stays in the pipe, and the job pauses at its next write.
+        has_room = self._spool.has_room(is_ending=bool(self._status.cause or self._warned_until))
+        reads = self._output >= 0 and (has_room or is_last)
+        sources = [self._control, *self._door.sources()] + [self._output] * reads
         ready = select.select(sources, [], [], max(timeout_s, 0))[0]
         self._door.serve(ready)
         if self._control in ready:
@@ -280,9 +286,7 @@ class Supervisor:
         return bool(data)
 
     def _log(self, data: bytes) -> None:
-        with suppress(OSError):  # a full disk costs these bytes, not the job
-            self._record.log.append(self._offset, data, self._order.log_cap_bytes)
-        self._offset += len(data)
+        self._spool.add(data)
         self._tail = (self._tail + data)[-TAIL_BYTES:]
 
     def _remove_container(self) -> None:
@@ -322,7 +326,7 @@ class Supervisor:
             self._log(f"\n[gpuyard: {remarks}]\n".encode() if remarks else b"")
 
     def _drain(self) -> None:
-        while self._pump(0):
+        while self._pump(0, is_last=True):
             pass
 
     def _exit_code(self) -> int | None:
@@ -346,11 +350,19 @@ class Supervisor:
         if failure := self._container_failure():
             ended = replace(ended, cause="launch_error", exit_code=None, detail=failure)
         self._cgroup.remove()
+        self._wait_for_the_disk(ended)
         with suppress(OSError):
             self._record.log.sync()
             self._record.outputs.sync()
         while not self._save(ended) and self._record.folder.exists():
             time.sleep(1)
+
+    def _wait_for_the_disk(self, ended: Status) -> None:
+        """An ended job's log is complete, so its end is told only after its last byte."""
+        if not self._spool.flush():
+            self._save(replace(ended, ended_at=None))
+        while not self._spool.flush() and self._record.folder.exists() and not self._told_to_leave:
+            time.sleep(RETRY_S)
 
     def _save(self, status: Status) -> bool:
         self._status = status

@@ -39,6 +39,8 @@ from agents.snapshots import Snapshots
 logger = logging.getLogger(__name__)
 
 UPLOAD_BYTES = 1 << 20  # in one report
+FORGOTTEN = ".forgotten"
+FULL_BELOW_BYTES = 1 << 20
 NO_RECORD = "unknown"  # in place of a boot id
 # Without site-packages, a supervisor starts in half the time.
 SUPERVISOR = (
@@ -52,6 +54,8 @@ class Workers:
     def __init__(self, folder: Path, rules: Rules, boot_id: str, snapshots: Snapshots) -> None:
         folder.mkdir(mode=0o700, exist_ok=True)
         self._folder, self._rules, self._boot_id = folder, rules, boot_id
+        for path in folder.glob(f"*{FORGOTTEN}"):
+            shutil.rmtree(path)
         self._records = {path.name: Record(path) for path in folder.iterdir()}
         self._children: dict[str, subprocess.Popen[bytes]] = {}
         self._snapshots = snapshots
@@ -65,6 +69,8 @@ class Workers:
 
     def converge(self, desired: Desired, reading: Reading) -> None:
         self._desired = desired
+        if self._records and self.is_disk_full():
+            self._drop_uploaded_logs()
         assignments = {worker.key: worker for worker in desired.workers}
         phases = {key: _phase(record) for key, record in self._records.items()}
         for key, wish in assignments.items():
@@ -76,8 +82,22 @@ class Workers:
         for key, action in reconcile(desired, phases).items():
             try:
                 self._act(key, action, assignments.get(key) or Assignment(key=key), reading)
-            except OSError:
-                logger.exception("Could not %s worker %s; trying again", action.name.lower(), key)
+            except OSError as error:
+                logger.error(
+                    "Could not %s worker %s; trying again: %s", action.name.lower(), key, error
+                )
+
+    def is_disk_full(self) -> bool:
+        disk = os.statvfs(self._folder)
+        blocks = disk.f_bfree if os.geteuid() == 0 else disk.f_bavail
+        return bool(disk.f_blocks) and blocks * disk.f_frsize < FULL_BELOW_BYTES
+
+    def _drop_uploaded_logs(self) -> None:
+        """Or jobs whose own logs fill the disk would wait for room for ever."""
+        for key, stored in self._desired.log_offsets.items():
+            if record := self._records.get(key):
+                with suppress(OSError):
+                    record.log.drop_before(stored)
 
     def reports(self) -> tuple[WorkerReport, ...]:
         self._children = {key: child for key, child in self._children.items() if self._alive(key)}
@@ -149,6 +169,8 @@ class Workers:
         record = self._records.get(key) or Record(self._folder / key)
         record.create()
         self._records[key] = record
+        if action not in (Action.STOP, Action.FORGET):
+            record.reserve()
         if action is Action.START and wish.launch:
             _pass_on_terms(record, wish)
             self._start(record, wish.launch, reading)
@@ -168,7 +190,8 @@ class Workers:
                 self._removers.submit(engine.Container(record, order).remove)
             del self._records[key]
             self._trackers.pop(key, None)
-            shutil.rmtree(record.folder)
+            # Half a record would look like a worker that never started.
+            shutil.rmtree(record.folder.rename(record.folder.with_suffix(FORGOTTEN)))
 
     def _start(self, record: Record, launch: Launch, reading: Reading) -> None:
         if record.key in self._children:  # it died a moment ago, which `reports` will record
@@ -208,7 +231,8 @@ class Workers:
         code = self._children[key].poll()
         if code is not None and key in self._records:
             detail = f"The job's supervisor exited with code {code} before it could start."
-            self._end_unstarted(self._records[key], Status(cause="launch_error", detail=detail))
+            with suppress(OSError):  # it has no marker then, and is started anew
+                self._end_unstarted(self._records[key], Status(cause="launch_error", detail=detail))
         return code is None
 
     def _end_unstarted(self, record: Record, status: Status) -> None:
@@ -232,7 +256,8 @@ class Workers:
             cgroup.remove()
             status = replace(status, ended_at=time.time())
         if status != _status(record):
-            record.write_status(status)
+            with suppress(OSError):  # a full disk must not silence the node
+                record.write_status(status)
         return status
 
     def _has_no_container(self, record: Record, order: Order) -> bool:
