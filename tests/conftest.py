@@ -24,6 +24,7 @@ NEEDS = {
     ),
     "data": (DATA.is_dir, "the public data sets"),
     "docker": (lambda: shutil.which("docker"), "Docker's client on the PATH, but no engine"),
+    "freezer": (Path("/sys/fs/cgroup/freezer").is_dir, "the freezer of cgroup v1"),
     "git": (lambda: shutil.which("git"), "git"),
     "jupyter": (
         lambda: find_spec("jupyterlab") and find_spec("tensorboard"),

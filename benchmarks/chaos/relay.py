@@ -21,7 +21,7 @@ class Relay:
 
     def __init__(self, ports: Sequence[int]) -> None:
         self.mode: Mode = "open"
-        self._ports, self._turns = list(ports), count()
+        self.ports, self._turns = list(ports), count()
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
@@ -54,8 +54,8 @@ class Relay:
                         del other[end]
 
     def _dial(self) -> socket.socket:
-        first = next(self._turns) % len(self._ports)
-        for port in self._ports[first:] + self._ports[:first]:
+        first = next(self._turns) % len(self.ports)
+        for port in self.ports[first:] + self.ports[:first]:
             with suppress(ConnectionError):
                 return socket.create_connection(("127.0.0.1", port))
         raise ConnectionRefusedError

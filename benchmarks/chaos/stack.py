@@ -37,8 +37,8 @@ class Stack:
         self.relays: dict[str, Relay] = {}
         self.url = self._relay().url
         self.tokens: dict[str, str] = {}
-        self._env = {k: v for k, v in os.environ.items() if not k.startswith(("GPUYARD", "DJANGO"))}
-        self._env |= {
+        self.env = {k: v for k, v in os.environ.items() if not k.startswith(("GPUYARD", "DJANGO"))}
+        self.env |= {
             "DATABASE_URL": f"postgresql://gpuyard@127.0.0.1:{self.ports['postgresql']}/postgres",
             "REDIS_URL": f"redis://127.0.0.1:{self.ports['redis']}/0",
             "GPUYARD_DATA_DIR": str(folder / "data"),
@@ -48,7 +48,7 @@ class Stack:
             **settings,
         }
         cleanup.callback(_end_jobs, folder)
-        self.parts = cleanup.enter_context(closing(Parts(folder, self._env)))
+        self.parts = cleanup.enter_context(closing(Parts(folder, self.env)))
 
     def mount_disks(self) -> None:
         """The portal's data folder and each node's state folder, so that they can be filled."""
@@ -59,16 +59,21 @@ class Stack:
         """`wrapper` is put before the server's commands."""
         self._start_stores()
         people = [sys.executable, "-m", "benchmarks.chaos.people"]
-        self.tokens = json.loads(subprocess.check_output(people, env=self._env, cwd=ROOT))
+        self.tokens = json.loads(subprocess.check_output(people, env=self.env, cwd=ROOT))
         server = (*wrapper, BIN / "gpuyard-server")
         for n in range(1, copies + 1):
             self.parts.add(f"web-{n}", Part([*server, "web", "--port", self.ports[f"web-{n}"]]))
             self.parts.add(f"worker-{n}", Part([*server, "worker"]))
             self.parts.add(f"beat-{n}", Part([*server, "beat"]))
-        wait_for(lambda: httpx.get(f"{self.url}/healthz").is_success, "the portal")
+        wait_for(self.is_up, "the portal")
         for n in range(1, nodes + 1):
             self._join(f"n{n}", as_root=n < NODES)
         wait_for(lambda: [n["state"] for n in self.nodes()] == ["online"] * nodes, "the agents")
+
+    def is_up(self) -> bool:
+        with suppress(httpx.TransportError):
+            return httpx.get(f"{self.url}/healthz").is_success
+        return False
 
     def rest(self, user: str = "admin") -> httpx.Client:
         headers = {"Authorization": f"Bearer {self.tokens[user]}"}
@@ -100,7 +105,7 @@ class Stack:
         self.parts.add("postgresql", Part(serve, account="nobody", kill_children=True))
         redis = ["redis-server", "--port", self.ports["redis"], "--bind", "127.0.0.1"]
         self.parts.add("redis", Part([*redis, "--save", ""]))
-        ready = [str(_postgresql("pg_isready")), "-q", "-d", self._env["DATABASE_URL"]]
+        ready = [str(_postgresql("pg_isready")), "-q", "-d", self.env["DATABASE_URL"]]
         wait_for(lambda: subprocess.call(ready) == 0, "PostgreSQL")
 
     def _join(self, name: str, as_root: bool) -> None:
@@ -112,7 +117,7 @@ class Stack:
         join = ["join", self.relays[name].url, token, "--name", name, "--cpus", "64", "--no-run"]
         made_up = ["--memory-gib", "64", "--simulate", f"a100:{GPUS_PER_NODE}:80"]
         subprocess.run(
-            [*agent, *join, *made_up, *place], env=self._env, stdout=subprocess.DEVNULL, check=True
+            [*agent, *join, *made_up, *place], env=self.env, stdout=subprocess.DEVNULL, check=True
         )
         self.parts.add(f"agent-{name}", Part([*agent, "run", *place]))
 
