@@ -1,9 +1,11 @@
 """What needs an admin, the most urgent first, each with the actions that resolve it."""
 
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 
+from django.conf import settings
 from django.db.models import Count, Min
 from django.utils import timezone
 
@@ -22,6 +24,7 @@ from portal.speeds.queries import server_speeds
 from scheduler import words
 
 LEVELS = ("error", "warning", "note")
+LOW_DISK_BYTES = 256 << 20
 STUCK = {
     "parked": "because the scheduler failed on them; the server's log says why",
     "no_longer_fits": "although the cluster no longer has what they ask for",
@@ -51,7 +54,7 @@ def items() -> list[Item]:
         *(item for node in nodes for item in _of_node(node)),
         *(item for node in nodes for gpu in node.gpus.all() for item in _of_gpu(gpu)),
         *(*_idle_jobs(), *_overruns(now), *_stuck_jobs(), *_budgets(now)),
-        *(*_guarantees(), *_slow_nodes(nodes)),
+        *(*_guarantees(), *_slow_nodes(nodes), *_full_disk()),
     ]
     return sorted(found, key=lambda item: LEVELS.index(item.level))
 
@@ -171,3 +174,12 @@ def _slow_nodes(nodes: list[Node]) -> Iterator[Item]:
         if (speed := speeds.get(node.name)) and speed.is_slow and not node.is_out:
             text = f"It runs at {speed}."
             yield Item("slow_node", "note", f"{node} is slow", text, ("drain",), node=node.name)
+
+
+def _full_disk() -> Iterator[Item]:
+    if (free := shutil.disk_usage(settings.DATA_DIR).free) < LOW_DISK_BYTES:
+        text = (
+            f"{free >> 20} MiB are left in its data folder. Once it is full, logs wait on the "
+            "nodes, and ended jobs keep their GPUs. Make room, or keep logs for fewer days."
+        )
+        yield Item("full_disk", "error", "The portal's disk is nearly full", text)
