@@ -148,9 +148,8 @@ class Report(Message):
     def _known_version(self) -> Self:
         if not max(VERSION - 1, 1) <= self.version <= VERSION:
             behind = "portal" if self.version > VERSION else "agent"
-            raise ValueError(
-                f"the agent speaks protocol {self.version}, the portal {VERSION}: upgrade the {behind}"
-            )
+            versions = f"the agent speaks protocol {self.version}, the portal {VERSION}"
+            raise ValueError(f"{versions}: upgrade the {behind}")
         return self
 
 

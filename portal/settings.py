@@ -46,6 +46,14 @@ if PUBLIC_URL:
     ALLOWED_HOSTS.append(urlsplit(PUBLIC_URL).hostname or "")
     CSRF_TRUSTED_ORIGINS = [PUBLIC_URL]
 SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = PUBLIC_URL.startswith("https:")
+# Not on localhost, where it would reach every other program's port.
+_IS_ON_TLS = SESSION_COOKIE_SECURE and urlsplit(PUBLIC_URL).hostname != "localhost"
+SECURE_HSTS_SECONDS = 365 * 86400 if _IS_ON_TLS else 0
+SECURE_HSTS_INCLUDE_SUBDOMAINS = not TOOLS_URL.startswith("http:")
+SILENCED_SYSTEM_CHECKS = [
+    "security.W008",  # the TLS proxy redirects; health checks and the local agent use plain HTTP
+    "security.W021",  # only a domain's owner may offer it to browsers' preload lists
+]
 SESSION_COOKIE_NAME = "gpuyard_session"
 CSRF_COOKIE_NAME = "gpuyard_csrf"
 
@@ -84,6 +92,7 @@ INSTALLED_APPS = [
 ]
 MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",
+    "portal.content_policy.middleware",
     "portal.guards.refuse_nul",
     "whitenoise.middleware.WhiteNoiseMiddleware",
     "django.contrib.sessions.middleware.SessionMiddleware",

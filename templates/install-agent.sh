@@ -1,6 +1,7 @@
 #!/bin/sh
 # Installs the gpuyard agent in an environment of its own, then runs `gpuyard-agent join` with
-# this script's arguments. It is all one function, so that half a download does nothing.
+# this script's arguments. Without any, it only upgrades the agent that is there.
+# It is all one function, so that half a download does nothing.
 set -eu
 
 install_and_join() {
@@ -18,6 +19,10 @@ install_and_join() {
     base64 -d >"$home/{{ wheel_name }}" <<'WHEEL'
 {{ wheel }}WHEEL
     "$home/bin/pip" install --quiet --disable-pip-version-check --force-reinstall "$home/{{ wheel_name }}"
+    if [ $# = 0 ]; then
+        echo "Installed. Restart the agent; its jobs run on."
+        exit
+    fi
     exec "$home/bin/gpuyard-agent" join "$@"
 }
 

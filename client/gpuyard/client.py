@@ -42,7 +42,10 @@ class Client:
         headers = {"Authorization": f"Bearer {token}"}
         try:
             self._http = httpx.Client(
-                base_url=f"{self.url}/api/v1/", headers=headers, timeout=timeout_s
+                base_url=f"{self.url}/api/v1/",
+                headers=headers,
+                timeout=timeout_s,
+                verify=config.authority() or True,
             )
         except httpx.InvalidURL as error:
             raise GpuyardError(f"{self.url} is not a valid address: {error}") from None
@@ -190,6 +193,9 @@ class Client:
                 patience_s -= error.retry_after_s
                 time.sleep(error.retry_after_s + random.random())  # or all would return together
             except (UnreachableError, httpx.TransportError) as error:
+                if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                    hint = "If it is from a private authority, set GPUYARD_CA_FILE."
+                    raise GpuyardError(f"{self.url} is not trusted: {error}. {hint}") from None
                 if pauses_s:
                     time.sleep(pauses_s.pop(0))
                 elif isinstance(error, UnreachableError):

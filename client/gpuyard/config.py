@@ -2,6 +2,7 @@
 
 import json
 import os
+import ssl
 from pathlib import Path
 
 from gpuyard.errors import GpuyardError
@@ -51,3 +52,13 @@ def _saved() -> tuple[str, str]:
         raise GpuyardError(
             f"Cannot read {path()} ({error}). Run `gpuyard login URL` again."
         ) from None
+
+
+def authority() -> ssl.SSLContext | None:
+    """For a portal whose certificate is from a private authority."""
+    if not (file := os.getenv("GPUYARD_CA_FILE")):
+        return None
+    try:
+        return ssl.create_default_context(cafile=Path(file).expanduser())
+    except OSError as error:
+        raise GpuyardError(f"GPUYARD_CA_FILE: cannot use {file}: {error}") from None

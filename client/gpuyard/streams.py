@@ -47,6 +47,7 @@ def into(job_id: int, worker: int, port: int | None = None) -> Iterator[Stream]:
                 connect(
                     f"ws{url.removeprefix('http')}/ws/jobs/{job_id}/{worker}/{target}/",
                     additional_headers={"Authorization": f"Bearer {token}"},
+                    ssl=config.authority() if url.startswith("https:") else None,
                     compression=None,
                     close_timeout=2,
                     proxy=None if urlsplit(url).hostname in ("127.0.0.1", "localhost") else True,

@@ -1,16 +1,25 @@
+import time
 from typing import Any
 
-from django.core.management import BaseCommand
+from celery.signals import after_task_publish
+from django.core.management import BaseCommand, CommandParser
 
 from portal import locks
-from portal.server import processes
+from portal.server import alive, processes
 
 
 class Command(BaseCommand):
     help = "Run Celery beat, the clock that triggers the worker. A second one stands by."
 
+    def add_arguments(self, parser: CommandParser) -> None:
+        alive.add_argument(parser)
+
     def handle(self, *args: Any, **options: Any) -> None:
         processes.require_redis("beat")
         processes.leave_on_term()
-        with locks.take("beat"):
+        while (lock := locks.try_to_take("beat")) is None:
+            alive.touch(options["alive_file"])
+            time.sleep(1)
+        with lock:
+            alive.touch_on(after_task_publish, options["alive_file"])
             processes.clock()()

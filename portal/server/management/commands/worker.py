@@ -1,10 +1,11 @@
 from typing import Any
 
+from celery.signals import task_postrun
 from django.core.management import BaseCommand, CommandParser
 
 from portal import wakeups
 from portal.celery import QUEUES
-from portal.server import database, processes
+from portal.server import alive, database, processes
 
 
 class Command(BaseCommand):
@@ -14,10 +15,12 @@ class Command(BaseCommand):
         parser.add_argument(
             "--queue", choices=QUEUES, action="append", help="may be repeated; default: all"
         )
+        alive.add_argument(parser)
 
     def handle(self, *args: Any, **options: Any) -> None:
         processes.require_redis("worker")
         processes.leave_on_term()
         database.wait_until_migrated()
         wakeups.start_sending()
+        alive.touch_on(task_postrun, options["alive_file"])
         processes.worker(options["queue"] or QUEUES)()
