@@ -19,7 +19,7 @@ class Users:
     def __init__(self, stack: Stack, ledger: Path, is_over: threading.Event) -> None:
         self._rests = {user: stack.rest(user) for user in stack.tokens}
         self._ledger, self._is_over = ledger, is_over
-        self._cancels: list[threading.Timer] = []
+        self._cancels: list[threading.Thread] = []
         self.acknowledged: dict[str, int] = {}
         self.errors: list[str] = []
         self.repeats = 0
@@ -29,9 +29,17 @@ class Users:
         job = self.ask(wish.user, "POST", "jobs/", json=body, headers=headers).json()["id"]
         self.acknowledged[wish.name] = job
         if wish.cancel_after_s is not None:
-            cancel = (wish.user, "POST", f"jobs/{job}/cancel/")
-            self._cancels.append(threading.Timer(wish.cancel_after_s, self.ask, cancel))
+            self._cancels.append(threading.Thread(target=self._cancel, args=(wish, job)))
             self._cancels[-1].start()
+
+    def _cancel(self, wish: Wish, job: int) -> None:
+        start = f"start {wish.name} ".encode()
+        while wish.cancel_once_started and start not in self._ledger.read_bytes():
+            if self._is_over.wait(0.3):
+                return
+        if not self._is_over.wait(wish.cancel_after_s):
+            with suppress(TimeoutError):
+                self.ask(wish.user, "POST", f"jobs/{job}/cancel/")
 
     def count(self, states: Sequence[str]) -> int:
         query = {"state": states, "page_size": 1}
@@ -51,7 +59,6 @@ class Users:
 
     def close(self) -> None:
         for cancel in self._cancels:
-            cancel.cancel()
             cancel.join()
         for rest in self._rests.values():
             rest.close()

@@ -28,7 +28,8 @@ class Wish:
     interruptible: bool = False
     stubborn: bool = False  # it ignores SIGTERM
     straggler: bool = False  # it leaves a process behind
-    cancel_after_s: float | None = None
+    cancel_after_s: float | None = None  # from its start, or else from its submission
+    cancel_once_started: bool = False
 
     def submission(self, ledger: Path) -> dict[str, object]:
         told = ("name", "steps", "lines_a_step", "failures", "stubborn", "straggler")
@@ -57,7 +58,8 @@ def _wish(name: str, chance: random.Random) -> Wish:
     user = chance.choice(list(TEAM_OF))
     shapes = [(1, 1)] * 12 + [(2, 1)] * 3 + [(2, 2)] * 2 + [(3, 1), (4, 1), (4, 2), (8, 2)]
     gpus, nodes = chance.choice([s for s in shapes if s[0] <= USER_CAPS.get(user, s[0])])
-    steps = chance.choice([1, 1, 1, 2, 2, 3, 5, 12])
+    is_cancelled = chance.random() < 0.12
+    steps = chance.choice([12] if is_cancelled else [1, 1, 1, 2, 2, 3, 5, 12])
     lines = chance.choices([12, 3000, 60_000, 250_000], [60, 28, 9, 3])[0]  # the last pass the cap
     failures, retries = chance.choices([(0, 0), (0, 2), (1, 1), (2, 1), (1, 0)], [6, 6, 2, 1, 1])[0]
     return Wish(
@@ -72,5 +74,6 @@ def _wish(name: str, chance: random.Random) -> Wish:
         interruptible=user == "user-4" and not failures,
         stubborn=chance.random() < 0.1,
         straggler=chance.random() < 0.1,
-        cancel_after_s=chance.expovariate(1 / 5) if chance.random() < 0.1 else None,
+        cancel_after_s=chance.expovariate(2) if is_cancelled else None,
+        cancel_once_started=chance.random() < 0.75,
     )
