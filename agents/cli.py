@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import re
+import shutil
 import socket
 import ssl
 import urllib.error
@@ -21,10 +22,14 @@ from agents.devices.base import Backend
 from agents.devices.real import NvmlBackend
 from agents.devices.simulated import SimulatedBackend
 from agents.journal import JournalError, read_json, write_json
+from agents.link import Link, own_folder
 from agents.local import allow_many_files
 from agents.orders import Rules
+from agents.slurm import bridge, poller, sbatch
+from agents.slurm.watcher import Watcher
 
 IDENTITY, AUTHORITY = "identity.json", "ca.pem"
+FOR_BRIDGES = ("partitions", "spool_dir", "poll_seconds", "start_at_once")
 SIMULATION = re.compile(r"([a-z0-9][a-z0-9._-]{0,54}):(\d{1,2}):(\d{1,4})")
 
 
@@ -78,6 +83,27 @@ def main() -> None:
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="Trust this certificate authority for the portal. A copy is kept.",
 )
+@click.option("--slurm", is_flag=True, help="Be the bridge to this login node's Slurm cluster.")
+@click.option(
+    "--partition", "partitions", multiple=True, help="With --slurm: use only these.  [all]"
+)
+@click.option(
+    "--spool-dir",
+    metavar="FOLDER",
+    default="",
+    help="With --slurm: for jobs' files, shared by all nodes; %u is the owner.  [~/.gpuyard/slurm]",
+)
+@click.option(
+    "--poll-seconds",
+    type=click.FloatRange(1, 20),
+    help="With --slurm: the least time between two polls.  [1]",
+)
+@click.option(
+    "--start-at-once",
+    is_flag=True,
+    help="With --slurm: do not wait the 5.5 s until Slurm has saved a job's start.",
+)
+@click.option("--watch-only", is_flag=True, help="On a node of Slurm's: only send the GPUs' load.")
 @click.option("--no-run", is_flag=True, help="Only join; `gpuyard-agent run` follows later.")
 @docker_option
 @state_dir_option
@@ -94,6 +120,7 @@ def join(
     url = url.rstrip("/")
     if not url.startswith(("http://", "https://")):
         raise click.BadParameter("it must begin with http:// or https://", param_hint="URL")
+    role = _role(options)
     try:  # before the token is spent
         state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         state_dir.chmod(0o700)
@@ -102,7 +129,7 @@ def join(
     except OSError as error:
         raise click.ClickException(f"cannot use {state_dir}: {error.strerror}") from None
     _trust_authority(state_dir)
-    joined = _trade_token(url, token, name)
+    joined = _trade_token(url, token, {"name": name, **role})
     write_json(state_dir / IDENTITY, {"url": url, **joined, **options})
     click.echo(f"Joined as {joined['name']}. Next time: gpuyard-agent run --state-dir {state_dir}")
     if not no_run:
@@ -131,10 +158,31 @@ def _trust_authority(state_dir: Path) -> None:
         os.environ["SSL_CERT_FILE"] = str(state_dir / AUTHORITY)
 
 
-def _trade_token(url: str, token: str, name: str) -> dict[str, str]:
+def _role(options: dict[str, Any]) -> dict[str, str]:
+    """Left out for a node, as a portal of the release before knows no other."""
+    if options["slurm"] and (options["watch_only"] or options["simulate"]):
+        raise click.UsageError("--slurm goes with neither --watch-only nor --simulate.")
+    if not options["slurm"] and any(options[name] for name in FOR_BRIDGES):
+        raise click.UsageError(
+            "--partition, --spool-dir, --poll-seconds and --start-at-once go with --slurm."
+        )
+    if not re.fullmatch(r"(~?/[^\\\n]*)?", options["spool_dir"]):
+        raise click.BadParameter("it must begin with / or ~/", param_hint="--spool-dir")
+    if options["slurm"] and not shutil.which("sbatch"):
+        raise click.ClickException("--slurm needs Slurm's commands, and sbatch is not on the PATH.")
+    return (
+        {"role": "bridge"}
+        if options["slurm"]
+        else {"role": "watcher"}
+        if options["watch_only"]
+        else {}
+    )
+
+
+def _trade_token(url: str, token: str, wish: dict[str, str]) -> dict[str, str]:
     request = urllib.request.Request(
         url + protocol.JOIN_PATH,
-        data=json.dumps({"name": name}).encode(),
+        data=json.dumps(wish).encode(),
         headers={"Authorization": f"Bearer {token}", "Content-Type": "application/json"},
     )
     try:
@@ -163,25 +211,49 @@ def _run(state_dir: Path, docker_socket: str | None = None) -> None:
                 f"no node has joined in {state_dir}; run `gpuyard-agent join`"
             )
         _trust_authority(state_dir)
-        backend: Backend = NvmlBackend()
-        if made_up := SIMULATION.fullmatch(identity["simulate"]):
-            backend = SimulatedBackend(
-                identity["name"], made_up[1], int(made_up[2]), int(made_up[3]) << 10, state_dir
-            )
-        runtimes, engine = host.runtimes(), docker_socket or identity.get("docker_socket") or ""
-        if engine:
-            host.follow_docker(runtimes, engine)
-        settings = Settings(
-            url=identity["url"],
-            token=identity["token"],
-            state_dir=state_dir,
-            rules=Rules(identity["name"], cgroups.probe(), runtimes=runtimes, docker_socket=engine),
-            cpus=identity["cpus"] or host.cpus(),
-            memory_mib=(identity["memory_gib"] or 0) << 10 or host.memory_mib(),
-            address=identity["address"],
+        agent = (
+            _bridge(identity, state_dir)
+            if identity.get("slurm")
+            else _agent(identity, state_dir, docker_socket)
         )
         allow_many_files()
         with suppress(KeyboardInterrupt):
-            asyncio.run(Agent(settings, backend).run())
+            asyncio.run(agent.run())
     except (JournalError, PermissionError) as error:
         raise click.ClickException(str(error)) from None
+
+
+def _agent(identity: dict[str, Any], state_dir: Path, docker_socket: str | None) -> Agent | Watcher:
+    backend: Backend = NvmlBackend()
+    if made_up := SIMULATION.fullmatch(identity["simulate"]):
+        backend = SimulatedBackend(
+            identity["name"], made_up[1], int(made_up[2]), int(made_up[3]) << 10, state_dir
+        )
+    if identity.get("watch_only"):
+        own_folder(state_dir)
+        return Watcher(Link(identity["name"], identity["url"], identity["token"]), backend)
+    runtimes, engine = host.runtimes(), docker_socket or identity.get("docker_socket") or ""
+    if engine:
+        host.follow_docker(runtimes, engine)
+    settings = Settings(
+        url=identity["url"],
+        token=identity["token"],
+        state_dir=state_dir,
+        rules=Rules(identity["name"], cgroups.probe(), runtimes=runtimes, docker_socket=engine),
+        cpus=identity["cpus"] or host.cpus(),
+        memory_mib=(identity["memory_gib"] or 0) << 10 or host.memory_mib(),
+        address=identity["address"],
+    )
+    return Agent(settings, backend)
+
+
+def _bridge(identity: dict[str, Any], state_dir: Path) -> bridge.Bridge:
+    rules = sbatch.Rules(
+        spool=identity["spool_dir"] or sbatch.Rules.spool,
+        confirm_s=0 if identity["start_at_once"] else sbatch.CONFIRM_S,
+    )
+    who = identity["name"], identity["url"], identity["token"]
+    poll_s = identity["poll_seconds"] or poller.SHORTEST_PAUSE_S
+    return bridge.Bridge(
+        bridge.Settings(*who, state_dir, rules, tuple(identity["partitions"]), poll_s)
+    )

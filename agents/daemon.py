@@ -1,23 +1,20 @@
 """The agent's loop: dial the portal, report, and converge on what it wants."""
 
 import asyncio
-import logging
 import os
-import random
 import socket
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from urllib.parse import urlsplit
 
-from websockets.asyncio.client import ClientConnection, connect
-from websockets.exceptions import InvalidStatus, WebSocketException
+from websockets.asyncio.client import ClientConnection
 
 from agents import host, protocol
 from agents.devices.base import Backend, Reading
-from agents.journal import JournalError, current_boot_id, open_fifo, poke, try_lock, uptime_s
+from agents.journal import current_boot_id, open_fifo, poke, uptime_s
 from agents.launch import own_account
+from agents.link import ANSWER_TIMEOUT_S, Link, own_folder
 from agents.orders import Rules
 from agents.protocol import Call, Desired, Inventory, Report
 from agents.racing import first_of
@@ -25,12 +22,7 @@ from agents.snapshots import Snapshots
 from agents.streams import Streams
 from agents.workers import Workers
 
-logger = logging.getLogger(__name__)
-
 LOG_POLL_S = 0.2
-ANSWER_TIMEOUT_S = 25.0
-LONGEST_RETRY_S = 5.0
-LOCK_WAIT_S = 10.0
 
 
 @dataclass(frozen=True)
@@ -48,7 +40,8 @@ class Agent:
     def __init__(self, settings: Settings, backend: Backend) -> None:
         self._settings, self._backend = settings, backend
         self._boot_id = current_boot_id()
-        _own(settings.state_dir)
+        own_folder(settings.state_dir)
+        self._link = Link(settings.rules.node, settings.url, settings.token)
         rules = settings.rules
         if backend.simulated:  # there are no device files to hide
             parents = {what: path for what, path in rules.cgroup_parents.items() if what != "gpus"}
@@ -57,7 +50,7 @@ class Agent:
         folder = settings.state_dir
         snapshots = Snapshots(folder / "snapshots", settings.url, settings.token, self._on_arrival)
         self._workers = Workers(folder / "workers", rules, self._boot_id, snapshots)
-        self._streams = Streams(folder / "workers", self._dial)
+        self._streams = Streams(folder / "workers", self._link.dial)
         self._has_arrival = False
         self._reading = Reading()
         self._news, self._answered = asyncio.Event(), asyncio.Event()
@@ -67,18 +60,7 @@ class Agent:
         wake = open_fifo(self._settings.state_dir / "wake")
         asyncio.get_running_loop().add_reader(wake, self._on_poke, wake)
         await self._backend.start()
-        pause_s, last_problem = 0.1, ""
-        while True:
-            began = time.monotonic()
-            problem = await self._connect_once()
-            if time.monotonic() - began > LONGEST_RETRY_S:
-                pause_s, last_problem = 0.1, ""
-            if problem != last_problem:
-                logger.warning(
-                    "%s: %s Jobs run on; trying again.", self._settings.rules.node, problem
-                )
-            await asyncio.sleep(pause_s * random.uniform(0.5, 1))
-            pause_s, last_problem = min(pause_s * 2, LONGEST_RETRY_S), problem
+        await self._link.keep(self._serve)
 
     def _on_poke(self, wake: int) -> None:
         os.read(wake, 4096)
@@ -89,30 +71,8 @@ class Agent:
         self._has_arrival = True
         poke(self._settings.state_dir / "wake")
 
-    async def _connect_once(self) -> str:
-        """Serve one connection, and say why it ended."""
-        url = self._settings.url
-        try:
-            async with self._dial(protocol.SOCKET_PATH) as connection:
-                logger.info("%s: connected to %s", self._settings.rules.node, url)
-                await first_of(self._report(connection), self._listen(connection))
-        except InvalidStatus as error:
-            if error.response.status_code == 403:
-                return "The portal refuses this node's token. If it was retired, join it again."
-            return f"The portal at {url} answered {error.response.status_code}."
-        except (OSError, WebSocketException) as error:
-            return f"No connection to {url}: {str(error) or 'timed out'}."
-        return "The portal closed the connection."
-
-    def _dial(self, path: str) -> connect:
-        url = self._settings.url
-        return connect(
-            "ws" + url.removeprefix("http").rstrip("/") + path,
-            additional_headers={"Authorization": f"Bearer {self._settings.token}"},
-            max_size=None,
-            compression=None,
-            proxy=None if urlsplit(url).hostname in ("127.0.0.1", "localhost") else True,
-        )
+    async def _serve(self, connection: ClientConnection) -> None:
+        await first_of(self._report(connection), self._listen(connection))
 
     async def _listen(self, connection: ClientConnection) -> None:
         async for message in connection:
@@ -193,13 +153,3 @@ class Agent:
             busy_ports=host.busy_ports(),
             features=settings.rules.features,
         )
-
-
-def _own(state_dir: Path) -> None:
-    """Lock the folder for this process's life, waiting a little for a predecessor to leave."""
-    state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-    deadline = time.monotonic() + LOCK_WAIT_S
-    while try_lock(state_dir) is None:
-        if time.monotonic() > deadline:
-            raise JournalError(f"another agent is using {state_dir}")
-        time.sleep(0.1)

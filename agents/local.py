@@ -17,6 +17,7 @@ from agents.devices.real import NvmlBackend
 from agents.devices.simulated import SimulatedBackend
 from agents.orders import STANDARD_PATH, Rules
 from agents.protocol import Message
+from agents.slurm import bridge, sbatch
 
 
 class Simulation(Message):
@@ -34,10 +35,17 @@ class LocalNode(Message):
     simulation: Simulation | None  # None: this machine's real GPUs
 
 
+class LocalBridge(Message):
+    name: str
+    token: str
+    confirm_s: float
+
+
 class LocalCluster(Message):
     url: str
     state_dir: Path
     nodes: tuple[LocalNode, ...]
+    bridge: LocalBridge | None = None
 
 
 def _agent(cluster: LocalCluster, node: LocalNode, cgroup_parents: dict[str, str]) -> Agent:
@@ -65,6 +73,17 @@ def _agent(cluster: LocalCluster, node: LocalNode, cgroup_parents: dict[str, str
     return Agent(settings, backend)
 
 
+def _bridge(cluster: LocalCluster, local: LocalBridge) -> bridge.Bridge:
+    folder = cluster.state_dir / "slurm.bridge"
+    rules = sbatch.Rules(
+        as_own_account=True,
+        spool=str(folder / "spool"),
+        confirm_s=local.confirm_s,
+        env={"PATH": os.environ.get("PATH", STANDARD_PATH)},
+    )
+    return bridge.Bridge(bridge.Settings(local.name, cluster.url, local.token, folder, rules))
+
+
 async def _serve(cluster: LocalCluster) -> None:
     cgroup_parents = cgroups.probe()
     server_gone = asyncio.Event()
@@ -72,6 +91,8 @@ async def _serve(cluster: LocalCluster) -> None:
     async with asyncio.TaskGroup() as group:
         agents = [_agent(cluster, node, cgroup_parents) for node in cluster.nodes]
         tasks = [group.create_task(agent.run()) for agent in agents]
+        if cluster.bridge:
+            tasks.append(group.create_task(_bridge(cluster, cluster.bridge).run()))
         await server_gone.wait()
         for task in tasks:
             task.cancel()

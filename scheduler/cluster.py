@@ -31,14 +31,16 @@ class Cluster:
         self.gpus = self.working.total()
         self.mean_price = sum(price(t) * n for t, n in self.working.items()) / (self.gpus or 1) or 1
         racks: dict[str, int] = defaultdict(int)
+        pools: dict[str, int] = defaultdict(int)
         # Nodes that differ in nothing that a request can ask for, but their names.
         self._alike: dict[tuple[object, ...], int] = defaultdict(int)
         for node in self.nodes:
             racks[node.rack] |= self.bit[node.name]
             cards = frozenset((gpu.type, gpu.memory_mib, gpu.is_mig) for gpu in node.gpus)
-            serves = node.needs_account, node.only_account, node.features
+            serves = node.needs_account, node.only_account, node.features, node.pool
             self._alike[cards, serves] |= self.bit[node.name]
-        self.racks = list(racks.values())
+            pools[node.pool] |= self.bit[node.name]
+        self.racks, self.pools = list(racks.values()), list(pools.values())
         self._suitable: dict[object, dict[str, int]] = {}
 
     def mask(self, names: Iterable[str]) -> int:

@@ -45,6 +45,8 @@ def _bad_start(job: Job, start: Placement, free: Ledger, quotas: Quotas) -> str 
         return "it did not ask for that many GPUs"
     if not nodes or len(nodes) != len(start.slots) or request.nodes not in (None, len(nodes)):
         return "the gang is not whole"
+    if len({room.node.pool for name in nodes if (room := free.rooms.get(name))}) > 1:
+        return "its nodes do not belong to one scheduler"
     if not quotas.allows(job, start.slots):
         return "it would break a cap or a budget"
     for slot in start.slots:

@@ -111,6 +111,10 @@ class Ledger:
                     room.cpus -= slot.cpus
                     room.memory_mib -= slot.memory_mib
         for room in rooms.values():
+            if outside := room.node.outside:
+                held.update(outside.gpus)
+                room.cpus -= outside.cpus
+                room.memory_mib -= outside.memory_mib
             room.gpus = [gpu for gpu in room.node.gpus if gpu.uuid not in held and gpu.in_service]
         return cls(cluster, rooms)
 

@@ -22,6 +22,7 @@ MECHANISMS = (
 # Cards report a little less than their label: an "80 GB" H100 has 79.6 GiB.
 GPU_MEMORY_TOLERANCE = 0.99
 ALL_CPUS = -1  # as a request's `cpus`: the whole node, whatever its size
+OWN_NODES = "own nodes"  # as a feature: those in no pool
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +33,15 @@ class Gpu:
     link_group: str = ""  # GPUs that NVLink joins share one
     is_mig: bool = False
     in_service: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Outside:
+    """What jobs hold on a node that were given to its pool's own scheduler."""
+
+    gpus: frozenset[str]
+    cpus: int
+    memory_mib: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +56,14 @@ class Node:
     only_account: str = ""
     speed: float = 1.0  # against other servers with the same GPU type
     features: frozenset[str] = frozenset()  # what its agent can do
+    pool: str = ""  # the Slurm cluster that it is part of; a job stays within one pool
+    outside: Outside | None = None
+    is_shunned: bool = False  # by us, though its pool's scheduler would use it
+
+    def has(self, feature: str) -> bool:
+        """Of a|b, either will do."""
+        choices = feature.split("|")
+        return not self.features.isdisjoint(choices) or (not self.pool and OWN_NODES in choices)
 
     def serves(self, account: str) -> bool:
         """Whether it may run jobs for the owner of this Unix account ("" for none)."""
@@ -88,7 +106,7 @@ class Request:
         return self.gpu_types, self.min_gpu_memory_mib, self.most > 1, *where
 
     def may_use(self, node: Node) -> bool:
-        if node.name in self.excluded_nodes or not self.features <= node.features:
+        if node.name in self.excluded_nodes or not all(map(node.has, self.features)):
             return False
         return node.serves(self.account) and (not self.only_nodes or node.name in self.only_nodes)
 

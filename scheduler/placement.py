@@ -54,8 +54,9 @@ def shape_for(request: Request, gpus: int, installed: Ledger) -> Shape | None:
     """The best shape that the empty cluster holds, or None if it could never run."""
     if request.nodes is None and _best_fit(request, Shape(gpus, 1), installed):
         return Shape(gpus, 1)
-    offers = _offers(request, installed, ANY, EVERYWHERE)
-    nodes = request.nodes or _fewest_nodes(list(offers), gpus)
+    in_pools = (_offers(request, installed, ANY, pool) for pool in installed.cluster.pools)
+    fewest = (_fewest_nodes(list(offers), gpus) for offers in in_pools)
+    nodes = request.nodes or min(filter(None, fewest), default=None)
     if nodes is None:
         return None
     for even, mixed in product((True, False), (False, True)):
@@ -111,6 +112,13 @@ def find(
         return None
     if shape.nodes == 1:
         return _on_one_node(request, shape.gpus, ledger, gpu_type, within)
+    pools = (pool & within for pool in ledger.cluster.pools)
+    return cheapest(_in_pool(request, shape, ledger, gpu_type, pool, one_rack) for pool in pools)
+
+
+def _in_pool(
+    request: Request, shape: Shape, ledger: Ledger, gpu_type: str, within: int, one_rack: bool
+) -> Fit | None:
     racks = ledger.cluster.racks
     if len(racks) > 1:
         if gpu_type:
@@ -127,11 +135,12 @@ def find(
 
 def scatter(request: Request, gpus: int, ledger: Ledger, gpu_type: str, within: int) -> Fit | None:
     """As a scheduler that knows nothing of networks would: the smallest gaps first."""
-    split = []
-    for offer in _offers(request, ledger, gpu_type, within):
-        split.append((offer, min(offer.most, gpus)))
-        if (gpus := gpus - offer.most) <= 0:
-            return Fit((), split)
+    for pool in ledger.cluster.pools:
+        split, wanted = [], gpus
+        for offer in _offers(request, ledger, gpu_type, within & pool):
+            split.append((offer, min(offer.most, wanted)))
+            if (wanted := wanted - offer.most) <= 0:
+                return Fit((), split)
     return None
 
 

@@ -60,9 +60,9 @@ def status(job: Job) -> None:
     ]
     for attempt in data["attempts"]:
         where = ", ".join(slot["node"] for slot in attempt["placement"])
-        rows.append(
-            (f"Attempt {attempt['number']}", f"{attempt['outcome'] or 'under way'} on {where}")
-        )
+        where = f" on {where}" if where else ""
+        where += f" as Slurm's job {number}" if (number := attempt.get("slurm_job_id")) else ""
+        rows.append((f"Attempt {attempt['number']}", f"{attempt['outcome'] or 'under way'}{where}"))
     table(("", ""), [row for row in [*rows, ("Page", job.url)] if row[1] is not None])
 
 

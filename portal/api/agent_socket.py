@@ -2,15 +2,20 @@
 
 import asyncio
 import logging
+from typing import Any
 
 from django.db import Error as DatabaseError
 from pydantic import ValidationError
 
 from agents import protocol
 from agents.protocol import Report
+from agents.slurm.messages import BridgeReport
 from portal import bus
 from portal.accounts import tokens
 from portal.control import sync
+from portal.control.bridges.session import BridgeSession
+from portal.control.bridges.watching import WatchSession
+from portal.inventory import bridges
 from portal.inventory import services as inventory
 from portal.sockets import CLOSE_ERROR, Socket, in_thread
 
@@ -18,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 HEARTBEAT_BATCH_S = 1.0
 WAITING_CALLS = 1024
+BRIDGE_PAUSE_S = 0.1
 
 
 class Heartbeats:
@@ -47,7 +53,7 @@ heartbeats = Heartbeats()
 class AgentSocket(Socket):
     def __init__(self) -> None:
         super().__init__()
-        self._session: sync.Session | None = None
+        self._session: sync.Session | WatchSession | BridgeSession | None = None
         # Answers must leave in the order made, or a stale launch could follow its own "forget".
         self._turn = asyncio.Lock()
 
@@ -55,15 +61,24 @@ class AgentSocket(Socket):
         secret = tokens.bearer(self.header("authorization"))
         node = await in_thread(inventory.node_for, secret) if secret else None
         if node is None:
-            return await self.close()
-        self._session = await in_thread(sync.Session, node)
+            return await self._connect_bridge(secret)
+        self._session = await in_thread(WatchSession if node.bridge_id else sync.Session, node)
         await self.accept()
-        self.keep_running(self._pass_on_calls(self._session.node_id))
-        return self.keep_running(self._push(self._session.node_id))
+        self.keep_running(self._pass_on_calls(node.pk))
+        return self.keep_running(self._push(node.pk))
+
+    async def _connect_bridge(self, secret: str | None) -> None:
+        bridge = await in_thread(bridges.bridge_for, secret) if secret else None
+        if bridge is None:
+            return await self.close()
+        self._session = session = await in_thread(BridgeSession, bridge)
+        await self.accept()
+        return self.keep_running(self._push_to_bridge(session))
 
     async def receive(self, text_data: str | None = None, bytes_data: bytes | None = None) -> None:
         try:
-            report = Report.model_validate_json(text_data or bytes_data or "")
+            kind = BridgeReport if isinstance(self._session, BridgeSession) else Report
+            report = kind.model_validate_json(text_data or bytes_data or "")
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
             why = f"{'.'.join(map(str, first['loc']))} {first['msg']}".strip()
@@ -83,13 +98,21 @@ class AgentSocket(Socket):
                 await hints.get()
                 await self._answer(None)
 
+    async def _push_to_bridge(self, session: BridgeSession) -> None:
+        with bus.subscribe(bus.ANY_NODE) as hints:
+            while True:
+                if not session.has_more:
+                    await hints.get()
+                await self._answer(None)
+                await asyncio.sleep(BRIDGE_PAUSE_S)
+
     async def _pass_on_calls(self, node_id: int) -> None:
         with bus.subscribe(bus.calls_topic(node_id), WAITING_CALLS) as calls:
             while True:
                 await self.send(bytes_data=(await calls.get()).encode())
 
     async def _answer(self, report: Report | None) -> None:
-        session = self._session
+        session: Any = self._session
         assert session
         async with self._turn:
             try:
@@ -103,6 +126,6 @@ class AgentSocket(Socket):
             except DatabaseError as error:
                 logger.warning("Could not serve an agent: %s", error)
                 return await self.close(CLOSE_ERROR, "the portal's database does not answer")
-            if report:
+            if report and isinstance(session, sync.Session):
                 heartbeats.note(session.node_id)
             return await self.send(desired.model_dump_json()) if desired else None

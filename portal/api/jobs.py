@@ -46,12 +46,31 @@ class PlacementSerializer(serializers.Serializer[Worker]):
         return [claim.gpu.uuid for claim in worker.claims.all()]
 
 
+_PLACEMENT = PlacementSerializer()
+
+
 class AttemptSerializer(serializers.ModelSerializer[Attempt]):
-    placement = PlacementSerializer(source="workers", many=True)
+    placement = serializers.SerializerMethodField(help_text="Empty until Slurm has placed it.")
+    slurm_job_id = serializers.IntegerField(
+        source="handover.slurm_id", allow_null=True, help_text="If it runs through Slurm."
+    )
 
     class Meta:
         model = Attempt
-        fields = ("number", "outcome", "exit_code", "started_at", "ended_at", "placement")
+        fields = (
+            "number",
+            "outcome",
+            "exit_code",
+            "started_at",
+            "ended_at",
+            "placement",
+            "slurm_job_id",
+        )
+
+    @extend_schema_field(PlacementSerializer(many=True))
+    def get_placement(self, attempt: Attempt) -> Any:
+        is_a_plan = hasattr(attempt, "handover") and not attempt.handover.is_placed
+        return [] if is_a_plan else [*map(_PLACEMENT.to_representation, attempt.workers.all())]
 
 
 class DirectiveSerializer(serializers.Serializer[Any]):

@@ -11,6 +11,7 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from agents.protocol import Sample
+from agents.slurm.messages import Holder
 from portal.accounts.models import validate_name
 from portal.api.authentication import JoinAuthentication
 from portal.api.conventions import AdminsWrite, caller
@@ -26,6 +27,24 @@ def _reading(name: str) -> serializers.FloatField:
     return serializers.FloatField(source=f"sample.{name}", allow_null=True)
 
 
+class SlurmJobSerializer(serializers.Serializer[Holder]):
+    """One that was submitted to Slurm directly. Where Slurm hides jobs, it has no id or names."""
+
+    id = serializers.CharField(help_text="Slurm's.")
+    name = serializers.CharField()
+    account = serializers.CharField(help_text="Its owner's Unix account.")
+
+
+class SlurmNodeSerializer(serializers.Serializer[Node]):
+    bridge = serializers.CharField(source="bridge.name")
+    state = serializers.CharField(source="slurm.state", default="", help_text="Slurm's own words.")
+    reason = serializers.CharField(source="slurm.reason", default="")
+    partitions = serializers.ListField(
+        source="slurm.partitions", child=serializers.CharField(), default=list
+    )
+    jobs = SlurmJobSerializer(source="slurm_jobs", many=True)
+
+
 class GpuSerializer(serializers.Serializer[overview.GpuView]):
     uuid = serializers.CharField()
     index = serializers.IntegerField()
@@ -37,6 +56,7 @@ class GpuSerializer(serializers.Serializer[overview.GpuView]):
     state = serializers.CharField(help_text=f"{overview.STATES}.")
     note = serializers.CharField(help_text="Why it takes no new jobs.")
     jobs = serializers.SerializerMethodField()
+    slurm_job = SlurmJobSerializer(allow_null=True)
     utilization = _reading("utilization")
     memory_used_mib = _reading("memory_used_mib")
     temperature_c = _reading("temperature_c")
@@ -47,7 +67,12 @@ class GpuSerializer(serializers.Serializer[overview.GpuView]):
 
 
 class NodeSerializer(StrictSerializer, serializers.ModelSerializer[Node]):
-    state = serializers.CharField(read_only=True, help_text="online, silent or retired.")
+    state = serializers.CharField(
+        source="shown_state",
+        read_only=True,
+        help_text="online, silent or retired; for Slurm's nodes also drained or down.",
+    )
+    slurm = serializers.SerializerMethodField(help_text="Null unless the node is Slurm's.")
     enforced = serializers.ListField(child=serializers.CharField(), read_only=True)
     gpus = serializers.SerializerMethodField()
     speed = serializers.SerializerMethodField(help_text="Against its twins; null if unknown.")
@@ -58,7 +83,16 @@ class NodeSerializer(StrictSerializer, serializers.ModelSerializer[Node]):
             *("name", "simulated", "cpus", "memory_mib", "problem", "last_seen_at"),
             *("fault", "drain_reason"),
         )
-        fields = (*read_only_fields, "state", "rack", "trusted", "enforced", "speed", "gpus")
+        fields = (
+            *read_only_fields,
+            "state",
+            "rack",
+            "trusted",
+            "enforced",
+            "speed",
+            "slurm",
+            "gpus",
+        )
 
     @cached_property
     def _holders(self) -> dict[int, overview.Holder]:
@@ -71,6 +105,10 @@ class NodeSerializer(StrictSerializer, serializers.ModelSerializer[Node]):
     @cached_property
     def _reserved(self) -> dict[str, str]:
         return overview.reserved_gpus()
+
+    @extend_schema_field(SlurmNodeSerializer(allow_null=True))
+    def get_slurm(self, node: Node) -> Any:
+        return SlurmNodeSerializer(node).data if node.bridge_id else None
 
     def get_speed(self, node: Node) -> float | None:
         return self._speeds.get(node.name)
@@ -105,11 +143,8 @@ class NodeViewSet(mixins.UpdateModelMixin, viewsets.ReadOnlyModelViewSet[Node]):
     lookup_value_regex = "[^/]+"
 
     def get_queryset(self) -> Any:
-        return (
-            queries.with_gpus().filter(retired_at=None)
-            if self.action == "list"
-            else queries.with_gpus()
-        )
+        nodes = queries.with_gpus().select_related("bridge")
+        return nodes.filter(retired_at=None) if self.action == "list" else nodes
 
     @extend_schema(request=None)
     @action(detail=True, methods=["post"])
@@ -200,6 +235,7 @@ class JoiningView(APIView):
 
 class JoinSerializer(StrictSerializer):
     name = serializers.CharField(max_length=64, validators=[validate_name])
+    role = serializers.ChoiceField(["node", "bridge", "watcher"], default="node")
 
 
 class JoinView(JoiningView):
@@ -208,7 +244,8 @@ class JoinView(JoiningView):
         wish.is_valid(raise_exception=True)
         name, invitation = wish.validated_data["name"], request.auth
         assert isinstance(invitation, JoinToken)
-        return Response({"name": name, "token": services.join(invitation, name)}, status=201)
+        token = services.join(invitation, name, wish.validated_data["role"])
+        return Response({"name": name, "token": token}, status=201)
 
 
 class InstallerView(JoiningView):

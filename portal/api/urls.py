@@ -5,6 +5,7 @@ from rest_framework.routers import SimpleRouter
 
 from portal.api import (
     accounting,
+    bridges,
     cluster,
     files,
     jobs,
@@ -22,6 +23,7 @@ from portal.api import (
 router = SimpleRouter()
 router.register("jobs", jobs.JobViewSet, basename="job")
 router.register("nodes", nodes.NodeViewSet, basename="node")
+router.register("bridges", bridges.BridgeViewSet)
 router.register("templates", templates.TemplateViewSet)
 router.register("notifications", notices.NoticeViewSet)
 router.register("webhooks", notices.WebhookViewSet)

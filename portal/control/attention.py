@@ -17,7 +17,7 @@ from portal.health import idling
 from portal.health.inspector import describe_outsiders
 from portal.inventory import guarantees
 from portal.inventory import queries as inventory
-from portal.inventory.models import Gpu, Node, NodeState
+from portal.inventory.models import Bridge, Gpu, Node, NodeState
 from portal.jobs.models import Job, State
 from portal.reservations import queries as reservations
 from portal.speeds.queries import server_speeds
@@ -51,6 +51,7 @@ def items() -> list[Item]:
     now, nodes = timezone.now(), inventory.current_nodes()
     found = [
         *_scheduler(),
+        *_bridges(),
         *(item for node in nodes for item in _of_node(node)),
         *(item for node in nodes for gpu in node.gpus.all() for item in _of_gpu(gpu)),
         *(*_idle_jobs(), *_overruns(now), *_stuck_jobs(), *_budgets(now)),
@@ -70,12 +71,29 @@ def _scheduler() -> Iterator[Item]:
         yield Item("restored_jobs", "warning", title, text, ("release_all",))
 
 
+def _bridges() -> Iterator[Item]:
+    for bridge in Bridge.objects.filter(retired_at=None):
+        if bridge.state == NodeState.SILENT:
+            text = "Jobs in Slurm run on, and no new one is handed over. Bring the bridge back."
+            yield Item(
+                "silent_bridge",
+                "error",
+                f"The bridge {bridge} is silent",
+                text,
+                (),
+                bridge.last_seen_at,
+            )
+        elif cautions := " ".join(bridge.cautions):
+            level = "error" if bridge.problem else "warning"
+            yield Item("bridge_problem", level, f"The bridge {bridge} reports a problem", cautions)
+
+
 def _of_node(node: Node) -> Iterator[Item]:
     def item(kind: str, level: str, what: str, text: str, *actions: str) -> Item:
         since = {"silent_node": node.last_seen_at}.get(kind, node.out_since if actions else None)
         return Item(kind, level, f"{node} {what}", text, actions, since, node.name)
 
-    if node.state == NodeState.SILENT:
+    if node.state == NodeState.SILENT and not node.bridge_id:  # one item stands for all of those
         text = "It gets no new jobs, and its jobs are not started elsewhere. Bring its agent back."
         yield item(
             "silent_node", "note" if node.drain_reason else "error", "is silent", text, "retire"

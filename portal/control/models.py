@@ -4,6 +4,7 @@ from django.db import models
 from pydantic import TypeAdapter, ValidationError
 
 from portal.compiled import compiled
+from portal.inventory.models import Bridge
 from portal.jobs.models import Attempt, Job
 from scheduler.model import Memory
 
@@ -66,3 +67,24 @@ class Doubt(models.Model):
 
 _options = compiled(lambda: SchedulerOptions.objects.all())
 _memory = compiled(lambda: SchedulerMemory.objects.values_list("stored", flat=True))
+
+
+class Handover(models.Model):
+    """An attempt that runs through Slurm. Until it is placed, its workers' nodes are a plan."""
+
+    attempt = models.OneToOneField(
+        Attempt, models.CASCADE, primary_key=True, related_name="handover"
+    )
+    bridge = models.ForeignKey(Bridge, models.PROTECT, related_name="+")
+    gpus = models.JSONField()  # how many on each node
+    gpu_types = models.JSONField()
+    excluded_nodes = models.JSONField()
+    is_withdrawn = models.BooleanField(default=False)
+    is_placed = models.BooleanField(default=False)  # its workers and claims are where Slurm put it
+
+    # Observed by the bridge.
+    slurm_id = models.PositiveIntegerField(null=True)
+    waits_for = models.TextField(blank=True)
+    pending_since = models.DateTimeField(null=True)
+    has_nodes = models.BooleanField(default=False)
+    shares = models.JSONField(default=list)

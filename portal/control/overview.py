@@ -14,6 +14,7 @@ from django.db.models import Max
 from django.utils import timezone
 
 from agents.protocol import Sample
+from agents.slurm.messages import Holder as SlurmJob
 from portal import bus
 from portal.control import snapshot
 from portal.inventory import queries as inventory
@@ -53,6 +54,7 @@ class GpuView:
     holder: Holder | None
     stranded: fragmentation.Stranded | None
     sample: Sample = field(repr=False)  # the version, a hash of reprs, ignores live values
+    slurm_job: SlurmJob | None = None  # a holder that was submitted to Slurm directly
 
     @property
     def is_faulty(self) -> bool:
@@ -108,6 +110,10 @@ class Overview:
     @property
     def gpus(self) -> list[GpuView]:
         return [gpu for node in self.nodes for gpu in node.gpus]
+
+    @property
+    def has_slurm_jobs(self) -> bool:
+        return any(gpu.slurm_job for gpu in self.gpus)
 
     @property
     def stranded(self) -> dict[str, int]:
@@ -168,7 +174,7 @@ def build() -> Overview:
         NodeView(
             name=node.name,
             rack=node.rack,
-            state=node.state.value,
+            state=node.shown_state,
             simulated=node.simulated,
             cpus=node.cpus,
             free_cpus=rooms[node.name].cpus if node.name in rooms else 0,
@@ -176,7 +182,7 @@ def build() -> Overview:
             free_memory_mib=rooms[node.name].memory_mib if node.name in rooms else 0,
             problem=node.problem,
             unknown_workers=node.unknown_workers,
-            out_because=node.fault or node.drain_reason,
+            out_because=node.out_because,
             speed=speeds.get(node.name),
             gpus=tuple(
                 gpu_view(
@@ -230,13 +236,15 @@ def gpu_view(
     reserved_for: str,
     stranded: fragmentation.Stranded | None = None,
 ) -> GpuView:
+    slurm_job = None if holder else node.slurm_holders.get(gpu.index)
+    is_shunned = bool(node.bridge_id) and node.as_scheduled[True].is_shunned
     states = {
         "missing": gpu.missing_since,
         "quarantined": gpu.quarantined_for,
         "faulty": gpu.fault,
-        "held": holder,
-        "unreachable": node.state != NodeState.ONLINE,
-        "drained": gpu.drain_reason or node.is_out,
+        "held": holder or slurm_job,
+        "unreachable": node.shown_state not in (NodeState.ONLINE, "drained"),
+        "drained": gpu.drain_reason or node.is_out or is_shunned,
         "occupied": gpu.outsiders or node.unknown_workers,
         "reserved": reserved_for,
         "free": True,
@@ -244,6 +252,8 @@ def gpu_view(
     state = next(name for name, applies in states.items() if applies)
     outside = "A process that no job started is on it." if gpu.outsiders else ""
     note = gpu.fault or gpu.drain_reason or outside or (reserved_for and f"For {reserved_for}.")
+    if node.bridge_id and state in ("drained", "unreachable") and not note:
+        note = node.out_because or "Slurm cannot avoid the GPU beside it that is out." * is_shunned
     return GpuView(
         *(
             gpu.uuid,
@@ -254,7 +264,7 @@ def gpu_view(
             bool(gpu.parent_uuid),
             gpu.link_group,
         ),
-        *(state, note, holder, stranded, sample or Sample()),
+        *(state, note, holder, stranded, sample or Sample(), slurm_job),
     )
 
 

@@ -11,6 +11,7 @@ from django.db.models import Q, QuerySet
 from portal.accounts.models import Team, User
 from portal.compiled import compiled
 from portal.control import active, reasons, snapshot, starts
+from portal.control.bridges import handing
 from portal.control.models import SchedulerMemory
 from portal.inventory import queries as inventory
 from portal.inventory.models import Node
@@ -18,8 +19,7 @@ from portal.jobs.models import Job, State, Worker
 from portal.jobs.transitions import locked_jobs, move
 from portal.reservations import queries as reservations
 from portal.telemetry.usage import decayed_usage
-from scheduler import invariants
-from scheduler.cluster import Cluster, index
+from scheduler import invariants, pools
 from scheduler.cycle import decide
 from scheduler.model import Memory, Placement, Plan, Policy, Reason, Snapshot
 from scheduler.speeds import Profile
@@ -45,8 +45,15 @@ def schedule(now: datetime) -> set[int]:
     nodes = inventory.current_nodes()
     state, unreadable = snapshot.load(nodes, now, decayed_usage(now, policy))
     plan, throwing = _decide_despite_bad_jobs(state, policy)
+    withdrawn: list[int] = []
+    if any(node.pool for node in state.nodes) and not throwing:
+        handed = handing.waiting(now)
+        plan = pools.with_queued_starts(state, plan, policy, handed)
+        withdrawn = pools.to_withdraw(state, plan, handed, handing.WITHDRAW_AFTER_S)
+        state = pools.without_outside(state)
     with transaction.atomic():
         touched = _apply(plan, state, nodes, now) if plan.starts or plan.stops else set()
+        touched |= handing.withdraw(withdrawn) if withdrawn else set()
         _teller.tell(plan)
         _park([*unreadable, *throwing], now)
         if plan.memory != state.memory or plan.solver_runs:
@@ -110,7 +117,7 @@ def _apply(plan: Plan, state: Snapshot, nodes: list[Node], now: datetime) -> set
         logger.warning("The plan for job %s is not carried out: %s", job, problem)
     allowed = [start for start in plan.starts if start.job not in refused]
     for at in range(0, len(allowed), STARTS_AT_ONCE):
-        _start(allowed[at : at + STARTS_AT_ONCE], by_name, index(state.nodes), now)
+        _start(allowed[at : at + STARTS_AT_ONCE], by_name, state, now)
     touched = {by_name[slot.node].pk for start in allowed for slot in start.slots}
     for stop in plan.stops:
         if stop.job not in refused:
@@ -118,16 +125,16 @@ def _apply(plan: Plan, state: Snapshot, nodes: list[Node], now: datetime) -> set
     return touched
 
 
-def _start(batch: list[Placement], nodes: dict[str, Node], cluster: Cluster, now: datetime) -> None:
+def _start(batch: list[Placement], nodes: dict[str, Node], state: Snapshot, now: datetime) -> None:
     try:
         with transaction.atomic():
-            starts.store(batch, nodes, cluster, now)
+            starts.store(batch, nodes, state, now)
     except Exception:
         if len(batch) == 1:
             logger.exception("Could not start job %s", batch[0].job)
             return _park([batch[0].job], now)
         for start in batch:
-            _start([start], nodes, cluster, now)
+            _start([start], nodes, state, now)
     return None
 
 
@@ -149,6 +156,7 @@ def _park(jobs: Collection[int], now: datetime) -> None:
 @compiled
 def _any_to_schedule(now: datetime) -> QuerySet[Job, int]:
     movable = Q(state=State.RUNNING, stored_resources__resumable=True)
+    movable |= Q(state=State.STARTING, reason_code=handing.PENDING)
     return (
         Job.objects.filter(active.is_due(now) | movable).order_by().values_list("pk", flat=True)[:1]
     )

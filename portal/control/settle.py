@@ -10,6 +10,7 @@ from django.db.models import Q, QuerySet
 
 from agents import protocol
 from portal.compiled import compiled
+from portal.control.bridges import adoption
 from portal.control.verdict import Verdict, judge
 from portal.inventory.models import SILENT_AFTER, Gpu, NodeState
 from portal.jobs.models import Attempt, GpuClaim, Job, JobEvent, Outcome, State, Worker
@@ -75,6 +76,8 @@ class _Settlement:
         self.workers = _workers_of(attempt.pk)
 
     def run(self) -> set[int]:
+        if self.workers[0].node.bridge_id:
+            adoption.follow(self.job, self.attempt, self.workers, self.now)
         self._note_start()
         verdict = judge(self.job, self.attempt, self.workers) or self._gang_never_formed()
         for worker in self._holding():
@@ -188,6 +191,8 @@ class _Settlement:
             verdict = replace(verdict, reason=Reason(verdict.reason.code, text))
         ends = {Outcome.SUCCEEDED: State.SUCCEEDED, Outcome.CANCELLED: State.CANCELLED}
         state = ends.get(verdict.outcome, State.FAILED)
+        if state == State.CANCELLED and job.state != State.STOPPING:  # by someone in Slurm
+            move(job, State.STOPPING, verdict.reason, attempt.ended_at)
         move(
             job,
             state,

@@ -12,6 +12,7 @@ from portal.accounting import budgets
 from portal.accounts.models import Team, User
 from portal.compiled import compiled
 from portal.control import active
+from portal.control.bridges import handing
 from portal.control.models import SchedulerMemory, SchedulerOptions
 from portal.inventory import queries as inventory
 from portal.inventory.models import Node
@@ -21,7 +22,7 @@ from portal.speeds import learning
 from portal.speeds import queries as speeds
 from portal.speeds.learning import Workload
 from portal.telemetry.usage import decayed_usage
-from scheduler import model
+from scheduler import model, pools
 
 NEW_JOB = 2**62  # stands for the id of one that is not submitted yet
 _readers = {with_speeds: active.Reader(with_speeds) for with_speeds in (False, True)}
@@ -83,6 +84,9 @@ def load(
         now=now.timestamp(),
         memory=SchedulerMemory.read(),
     )
+    if any(node.pool for node in snapshot.nodes):
+        handed = handing.waiting(now)
+        snapshot = replace(snapshot, running=pools.seated(running, handed, snapshot.nodes))
     return snapshot, unreadable
 
 

@@ -38,7 +38,9 @@ def tick() -> set[int] | None:
 
 
 def _tell(node_ids: set[int]) -> set[int]:
-    bus.publish({bus.node_topic(node_id): "" for node_id in node_ids})
+    bus.publish(
+        dict.fromkeys([*map(bus.node_topic, node_ids), bus.ANY_NODE] if node_ids else (), "")
+    )
     return node_ids
 
 

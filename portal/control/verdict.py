@@ -26,7 +26,7 @@ def judge(job: Job, attempt: Attempt, workers: Sequence[Worker]) -> Verdict | No
     found = [failure for worker in workers if (failure := _failure(job, worker))]
     for worker in workers:
         if worker.cause == "requeue" and worker.ending_at:  # it may answer a time limit so
-            reason = Reason("requeued", "It asked to be requeued.")
+            reason = Reason("requeued", worker.detail or "It asked to be requeued.")
             found = [Verdict(worker.ending_at, Outcome.REQUEUED, reason, worker.exit_code)]
     # A Slurm script is over when its first node is done; the others only served its srun.
     deciding = workers[:1] if job.resources.is_slurm_script else workers
@@ -78,20 +78,27 @@ def _failure(job: Job, worker: Worker) -> Verdict | None:
         case "gpu_memory":
             text = f"Ran out of GPU memory on {node}. Try a smaller batch or a larger GPU."
             reason = Reason("gpu_memory", text)
-        case "time_limit":
-            limit = format_duration(worker.time_limit_s or job.resources.time_limit_s or 0)
-            outcome, reason = (
-                Outcome.TIMED_OUT,
-                Reason("time_limit", f"Reached its time limit of {limit}."),
-            )
+        case "time_limit" | "cancelled":
+            outcome, reason = _cut_short(job, worker)
         case "launch_error":
             outcome, detail = Outcome.LAUNCH_FAILED, worker.detail
-            reason = Reason("launch_error", f"Could not start on {node}.")
+            reason = Reason(
+                "launch_error", f"Could not start {'in Slurm' if node.bridge_id else f'on {node}'}."
+            )
         case "lost" | "lease":
             outcome, reason = Outcome.LOST, _loss(job, worker)
         case _:
             return None
     return Verdict(at, outcome, reason, code, detail)
+
+
+def _cut_short(job: Job, worker: Worker) -> tuple[Outcome, Reason]:
+    """Where Slurm did it, the detail says so."""
+    if worker.cause == "cancelled":
+        return Outcome.CANCELLED, Reason("cancelled", worker.detail)
+    limit = format_duration(worker.time_limit_s or job.resources.time_limit_s or 0)
+    text = worker.detail or f"Reached its time limit of {limit}."
+    return Outcome.TIMED_OUT, Reason("time_limit", text)
 
 
 def _loss(job: Job, worker: Worker) -> Reason:

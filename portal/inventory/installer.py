@@ -33,9 +33,8 @@ def script() -> str:
 
 def _wheel(name: str) -> bytes:
     package = Path(agents.__file__).parent
-    files = {
-        str(path.relative_to(package.parent)): path.read_bytes() for path in package.rglob("*.py")
-    }
+    paths = (*package.rglob("*.py"), *package.rglob("*.sh"))
+    files = {str(path.relative_to(package.parent)): path.read_bytes() for path in paths}
     needs = "".join(f"Requires-Dist: {library}=={version(library)}\n" for library in NEEDS)
     about = {
         "METADATA": f"Metadata-Version: 2.1\nName: gpuyard-agent\nVersion: {VERSION}\n{needs}",

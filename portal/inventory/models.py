@@ -6,6 +6,8 @@ from zoneinfo import ZoneInfo
 from django.db import models
 from django.utils import timezone
 
+from agents.slurm import versions
+from agents.slurm.messages import Holder
 from portal.accounts.models import User, validate_name
 from portal.compiled import compiled
 from scheduler import model
@@ -50,11 +52,52 @@ class Serviceable(models.Model):
         return bool(self.fault or self.drain_reason)
 
 
+class Bridge(models.Model):
+    """The agent on a Slurm cluster's login node, which serves all of that cluster's nodes."""
+
+    name = models.CharField(max_length=64, unique=True, validators=[validate_name])
+    local = models.BooleanField(default=False)
+    trusted = models.BooleanField(default=False)
+    token_digest = models.CharField(max_length=64, unique=True, null=True)
+    retired_at = models.DateTimeField(null=True)
+
+    # Reported by it.
+    epoch = models.BigIntegerField(default=0)
+    connected_at = models.DateTimeField(null=True)
+    last_seen_at = models.DateTimeField(null=True)
+    agent_account = models.CharField(max_length=128, blank=True)
+    agent_is_root = models.BooleanField(default=False)
+    version = models.CharField(max_length=128, blank=True)  # Slurm's
+    problem = models.TextField(blank=True)  # why it cannot see Slurm
+    partitions = models.JSONField(default=list)
+    left_out = models.JSONField(default=list)  # Slurm's nodes whose names are taken, or unfit
+
+    class Meta:
+        ordering = ("name",)
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def state(self) -> NodeState:
+        return _state(self)
+
+    @property
+    def cautions(self) -> list[str]:
+        names = ", ".join(self.left_out[:10])
+        left_out = f"Slurm's nodes {names} are not used: their names are taken here, or unfit."
+        found = self.problem, self.version and versions.caution(self.version), names and left_out
+        return list(filter(None, found))
+
+
 class Node(NodeOptions, Serviceable):
     name = models.CharField(max_length=64, unique=True, validators=[validate_name])
     local = models.BooleanField(default=False)  # served by `gpuyard-server up`
     token_digest = models.CharField(max_length=64, unique=True, null=True)
     retired_at = models.DateTimeField(null=True)
+    # If it is Slurm's. Its own token is then that of a watch-only agent.
+    bridge = models.ForeignKey(Bridge, models.PROTECT, null=True, related_name="nodes")
+    slurm = models.JSONField(default=dict)  # the rest of a SlurmNode
 
     # Reported by its agent.
     epoch = models.BigIntegerField(default=0)  # counts its sessions; only the latest may write
@@ -84,15 +127,32 @@ class Node(NodeOptions, Serviceable):
 
     @property
     def state(self) -> NodeState:
-        if self.retired_at:
-            return NodeState.RETIRED
-        if (
-            self.connected_at
-            and self.last_seen_at
-            and timezone.now() - self.last_seen_at < SILENT_AFTER
-        ):
-            return NodeState.ONLINE
-        return NodeState.SILENT
+        return _state(self)
+
+    @property
+    def shown_state(self) -> str:
+        """Also `drained` or `down`, where Slurm says so."""
+        return (self.state == NodeState.ONLINE and self.slurm.get("condition")) or self.state.value
+
+    @property
+    def is_out(self) -> bool:
+        return super().is_out or bool(self.slurm.get("condition"))
+
+    @property
+    def out_because(self) -> str:
+        said = self.slurm.get("reason") or "no reason given"
+        by_slurm = self.slurm.get("condition") and f"Slurm has it {self.slurm['condition']}: {said}"
+        return self.fault or self.drain_reason or by_slurm or ""
+
+    @cached_property
+    def slurm_jobs(self) -> list[Holder]:
+        """Those on it that were submitted to Slurm directly."""
+        return [Holder.model_validate(holder) for holder in self.slurm.get("holders", ())]
+
+    @cached_property
+    def slurm_holders(self) -> dict[int, Holder]:
+        """By GPU index."""
+        return {index: holder for holder in self.slurm_jobs for index in holder.gpus}
 
     @property
     def switches_accounts(self) -> bool:
@@ -126,8 +186,31 @@ class Node(NodeOptions, Serviceable):
             only_account=self.only_account,
             features=frozenset(self.features),
         )
-        takes_jobs = not (self.is_out or self.unknown_workers)
+        if self.bridge_id:
+            silent = self._in_pool(silent)
+        takes_jobs = not (self.is_out or self.unknown_workers or silent.is_shunned)
         return {False: silent, True: replace(silent, online=takes_jobs)}
+
+    def _in_pool(self, node: model.Node) -> model.Node:
+        outside = model.Outside(
+            frozenset(gpu.uuid for gpu in self.cards if gpu.index in self.slurm_holders),
+            sum(job.cpus for job in self.slurm_jobs),
+            sum(job.memory_mib for job in self.slurm_jobs),
+        )
+        # Slurm cannot be told to avoid one GPU.
+        is_shunned = super().is_out or any(gpu.is_out for gpu in self.cards)
+        pool = str(self.bridge_id)
+        return replace(
+            node, pool=pool, outside=outside if self.slurm_jobs else None, is_shunned=is_shunned
+        )
+
+
+def _state(served: Bridge | Node) -> NodeState:
+    if served.retired_at:
+        return NodeState.RETIRED
+    heard_at = served.connected_at and served.last_seen_at
+    is_heard = heard_at and timezone.now() - heard_at < SILENT_AFTER
+    return NodeState.ONLINE if is_heard else NodeState.SILENT
 
 
 class Gpu(Serviceable):

@@ -15,6 +15,7 @@ from portal import bus
 from portal.accounts import tokens
 from portal.accounts.models import User
 from portal.audit.services import changing, record
+from portal.inventory import bridges
 from portal.inventory.models import Gpu, JoinToken, Node, NodeState
 from portal.validation import StrictSerializer
 from portal.wakeups import wake_scheduler
@@ -45,16 +46,26 @@ def invitation_for(secret: str) -> JoinToken:
 
 
 @transaction.atomic
-def join(invitation: JoinToken, name: str) -> str:
-    """Spend the invitation, and return the node's own token."""
+def join(invitation: JoinToken, name: str, role: str = "node") -> str:
+    """Spend the invitation, and return the own token of the node, bridge or watcher."""
     if not JoinToken.objects.filter(pk=invitation.pk).delete()[0]:
         raise AuthenticationFailed(BAD_JOIN_TOKEN)
+    if role == "bridge":
+        return bridges.enrol(name, invitation.trusted)
+    if role == "watcher":
+        return bridges.enrol_watcher(name)
     return enrol(name, invitation.rack, trusted=invitation.trusted)
 
 
 @transaction.atomic
 def enrol(name: str, rack: str, trusted: bool, local: bool = False) -> str:
     node, is_new = Node.objects.select_for_update(no_key=True).get_or_create(name=name)
+    if node.bridge_id and not node.retired_at:
+        text = f"{name} is Slurm's. Join with --watch-only, or take it out of Slurm first."
+        raise ValidationError({"name": [text]})
+    if node.bridge_id:
+        node.bridge, node.slurm, node.last_seen_at = None, {}, None
+        node.gpus.update(removed=True)
     if not (is_new or node.retired_at or (local and node.local)):
         text = f"A node named {name} exists. Retire it first, or choose another name."
         raise ValidationError({"name": [text]})
@@ -84,7 +95,7 @@ def retire(node: Node) -> None:
             retired_at=timezone.now(), token_digest=None, connected_at=None, epoch=F("epoch") + 1
         )
     node.refresh_from_db()
-    transaction.on_commit(lambda: bus.publish({bus.node_topic(node.pk): ""}))
+    transaction.on_commit(lambda: bus.publish({bus.node_topic(node.pk): "", bus.ANY_NODE: ""}))
     wake_scheduler()
 
 

@@ -4,7 +4,7 @@ from typing import Any
 import django_filters
 from django.db.models import Count, Exists, OuterRef, Prefetch, Q, QuerySet
 
-from portal.jobs.models import GpuClaim, Job, State, Worker
+from portal.jobs.models import Attempt, GpuClaim, Job, State, Worker
 
 
 def with_placements() -> QuerySet[Job]:
@@ -12,6 +12,7 @@ def with_placements() -> QuerySet[Job]:
     return Job.objects.select_related("owner", "team", "snapshot").prefetch_related(
         "sweep",
         "parent__snapshot",
+        Prefetch("attempts", Attempt.objects.select_related("handover")),
         Prefetch("attempts__workers", Worker.objects.select_related("node")),
         Prefetch("attempts__workers__claims", GpuClaim.objects.select_related("gpu")),
     )

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from portal.slurm import script, values
+from portal.slurm import options, script, values
 from portal.slurm.script import Directive
 
 _SAME_SETTING = {"no-requeue": "requeue"}
@@ -16,11 +16,17 @@ _RIVALS = (
 
 
 class Asked:
-    def __init__(self, text: str, flags: Sequence[str], ignorable: Collection[str]) -> None:
+    def __init__(
+        self, text: str, flags: Sequence[str], ignorable: Collection[str], has_slurm: bool = False
+    ) -> None:
         self.directives = script.read(text, flags, ignorable)
         self._last: dict[str, Directive] = {}
+        self.for_slurm: dict[str, Directive] = {}
         for directive in self.directives:
-            if directive.status == "applied":
+            if has_slurm and directive.name in options.FOR_SLURM.difference(ignorable):
+                directive.status, directive.warns = "applied", False
+                self.for_slurm[directive.name] = directive
+            elif directive.status == "applied":
                 self._override(_SAME_SETTING.get(directive.name, directive.name), directive)
         for name, directive in list(self._last.items()):
             try:
@@ -48,6 +54,10 @@ class Asked:
 
     def among(self, names: Sequence[str]) -> list[str]:
         return [name for name in names if name in self._last]
+
+    def leave(self, name: str) -> None:
+        """To Slurm. It stays applied."""
+        del self._last[name]
 
     def ignore(self, name: str, why: str) -> None:
         self._last.pop(name).ignore(why)

@@ -30,6 +30,7 @@ class Batch:
     origin: dict[str, str] = field(default_factory=dict)
     directives: list[dict[str, Any]] = field(default_factory=list)
     from_script: list[str] = field(default_factory=list)  # the fields that it filled
+    passed: dict[str, str] = field(default_factory=dict)  # options that only a real Slurm reads
 
     def patterns(self, is_task: bool) -> tuple[str, str]:
         """The names of its output and error files."""

@@ -36,6 +36,9 @@ class Names:
     def row(self, kind: Kind, name: str) -> SlurmName | None:
         return self._rows.get((kind, name.lower()))
 
+    def means_something(self, kind: Kind, name: str) -> bool:
+        return self._meaning(kind, name) is not None
+
     def taste(self, asked: Asked) -> Taste:
         """Of --partition and --constraint together."""
         taste = Taste()

@@ -40,6 +40,15 @@ _REFUSED = {
         nodefile,F= reboot uid=
     """,
 }
+# Of both kinds, those that are passed on where there is a real Slurm.
+FOR_SLURM = frozenset(
+    """
+    acctg-freq contiguous core-spec cores-per-socket cpu-freq distribution extra-node-info gpu-bind
+    gpu-freq gres-flags hint licenses mcs-label mem-bind network ntasks-per-core ntasks-per-socket
+    overcommit oversubscribe prefer profile propagate qos reservation sockets-per-node switches
+    thread-spec threads-per-core tmp wait-all-nodes wckey
+    """.split()  # noqa: SIM905
+)
 
 
 def _by_name(groups: dict[str, str]) -> dict[str, str]:

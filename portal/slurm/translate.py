@@ -9,7 +9,7 @@ from agents.injob.conventions import exported
 from portal.accounts.models import Team, User
 from portal.inventory import queries as inventory
 from portal.inventory.models import Node
-from portal.slurm import shape
+from portal.slurm import bridged, shape
 from portal.slurm.asked import Asked
 from portal.slurm.batch import Batch, inheritable
 from portal.slurm.models import Kind
@@ -59,6 +59,7 @@ class Translation:
     asked: Asked
     fields: dict[str, Any]  # only those that were not given
     facts: dict[str, Any]
+    for_slurm: bridged.ForSlurm
 
     def blamed_for(self, field: str) -> Directive | None:
         options = self.asked.among((*SOURCES.get(field, ()), *_ALSO_BLAMED.get(field, ())))
@@ -71,10 +72,12 @@ class Translation:
 
 def translate(user: User, given: Mapping[str, Any], find_task: FindTask) -> Translation:
     names, origin = Names(inventory.gpu_types()), given.get("origin") or {}
-    asked = Asked(given["script"], given.get("sbatch") or (), names.of(Kind.OPTION))
     nodes = inventory.current_nodes()
+    has_slurm = any(node.bridge_id for node in nodes)
+    asked = Asked(given["script"], given.get("sbatch") or (), names.of(Kind.OPTION), has_slurm)
+    for_slurm = bridged.read(asked, names, nodes)
     shape.drop_conflicts(asked)
-    taste = _taste(asked, names)
+    taste = _taste(asked, names, passes_gres="gres" in for_slurm.passed)
     fields = {
         **{
             field: asked.get(SOURCES[field][0])
@@ -83,7 +86,7 @@ def translate(user: User, given: Mapping[str, Any], find_task: FindTask) -> Tran
         },
         **_place(asked, nodes, origin.get("dir"), "snapshot" in given),
         **_manners(asked, given),
-        **_team(asked, names, user),
+        **_team(asked, names, user, has_slurm),
         **dependency_fields(asked.get("dependency"), find_task),
         "gpu_types": sorted(taste.types or ()),
         "min_gpu_memory_gib": taste.memory_gib or None,
@@ -93,14 +96,14 @@ def translate(user: User, given: Mapping[str, Any], find_task: FindTask) -> Tran
     found = shape.shape(asked, given, sizes)
     fields |= {name: getattr(found, name) for name in ("gpus", "nodes", "cpus", "memory_mib")}
     inherited, fields["env"] = _exports(asked, origin.get("env"))
-    facts = _facts(asked, found, origin) | {"inherited": inherited}
+    facts = _facts(asked, found, origin) | {"inherited": inherited, "passed": for_slurm.passed}
     _note_overrides(asked, fields, given)
     kept = {name: value for name, value in fields.items() if name not in given or name == "env"}
-    return Translation(asked, kept, facts)
+    return Translation(asked, kept, facts, for_slurm)
 
 
-def _taste(asked: Asked, names: Names) -> Taste:
-    for name in asked.get("gres").others if "gres" in asked else ():
+def _taste(asked: Asked, names: Names, passes_gres: bool) -> Taste:
+    for name in asked.get("gres").others if "gres" in asked and not passes_gres else ():
         if not names.row(Kind.RESOURCE, name):
             why = "An admin can list it as one to ignore."
             asked.refuse("gres", f"There is no resource {name[:64]!r} here, only gpu. {why}")
@@ -155,13 +158,16 @@ def _manners(asked: Asked, given: Mapping[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def _team(asked: Asked, names: Names, user: User) -> dict[str, Any]:
+def _team(asked: Asked, names: Names, user: User, has_slurm: bool) -> dict[str, Any]:
     if account := asked.get("account"):
         row = names.row(Kind.ACCOUNT, account)
         if team := row.team if row else Team.objects.filter(name__iexact=account).first():
             return {"team": team.name}
         why = f"No team stands for {account[:64]!r}, so the job counts to your first."
-        asked.ignore("account", f"--account is ignored. {why} {HOW_TO_MAP}")
+        if has_slurm:
+            asked.directive("account").note = f"It is passed on to Slurm. {why}"
+        else:
+            asked.ignore("account", f"--account is ignored. {why} {HOW_TO_MAP}")
     for name in (asked.get("partition") or "").split(","):
         if (row := names.row(Kind.PARTITION, name)) and row.team in user.own_teams:
             return {"team": str(row.team)}

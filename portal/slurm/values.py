@@ -43,6 +43,7 @@ class Gpus(NamedTuple):
 class Gres(NamedTuple):
     gpus: Gpus | None
     others: list[str]
+    written: list[str]  # each of the others, with its count
 
 
 class Link(NamedTuple):
@@ -112,7 +113,10 @@ def _gres(text: str, directive: Directive) -> Gres:
     if len(gpus) > 1:
         raise ValueError("A job has GPUs of one kind. For either type, use -C 'a100|v100'.")
     others = [name for name, _, _ in parts if name not in ("gpu", "none")]
-    return Gres(gpus[0] if gpus else None, others)
+    written = [
+        part for part, (name, _, _) in zip(text.split(","), parts, strict=True) if name in others
+    ]
+    return Gres(gpus[0] if gpus else None, others, written)
 
 
 def parse_array(text: str) -> dict[str, Any]:

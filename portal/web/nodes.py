@@ -7,9 +7,10 @@ from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_POST
 
+from agents.slurm.messages import Holder
 from portal.control import overview
-from portal.inventory import installer, queries, services
-from portal.inventory.models import Gpu, JoinToken, Node
+from portal.inventory import bridges, installer, queries, services
+from portal.inventory.models import Bridge, Gpu, JoinToken, Node
 from portal.jobs.models import Worker
 from portal.speeds.queries import server_speeds
 from portal.telemetry import live
@@ -47,7 +48,8 @@ class OptionsForm(forms.ModelForm[JoinToken]):
 
 def node_list(request: SignedIn) -> HttpResponse:
     context = {"overview": overview.current(), "retired": Node.objects.exclude(retired_at=None)}
-    return render(request, "nodes/list.html", context)
+    in_use = Bridge.objects.filter(retired_at=None)
+    return render(request, "nodes/list.html", {**context, "bridges": in_use})
 
 
 def detail(request: SignedIn, name: str) -> HttpResponse:
@@ -57,6 +59,8 @@ def detail(request: SignedIn, name: str) -> HttpResponse:
     workers = Worker.objects.filter(node=node, released_at=None).select_related(
         "attempt__job__owner"
     )
+    workers = workers.exclude(attempt__handover__is_placed=False)
+    holding: list[Worker | Holder] = [*workers, *node.slurm_jobs]
     context = {
         "node": node,
         "gpus": [
@@ -68,8 +72,8 @@ def detail(request: SignedIn, name: str) -> HttpResponse:
         "workers": workers,
         "drained": {gpu.uuid for gpu in node.gpus.all() if gpu.drain_reason},
         "speed": server_speeds().get(node.name),
-        "held_cpus": sum(worker.cpus for worker in workers),
-        "held_memory_mib": sum(worker.memory_mib for worker in workers),
+        "held_cpus": sum(each.cpus for each in holding),
+        "held_memory_mib": sum(each.memory_mib for each in holding),
         "enforcement": [
             (label, what in node.enforced, yes if what in node.enforced else no)
             for what, (label, yes, no) in ENFORCEABLE.items()
@@ -115,6 +119,13 @@ def set_options(request: SignedIn, name: str) -> HttpResponse:
 def retire(request: SignedIn, name: str) -> HttpResponse:
     services.retire(get_object_or_404(Node, name=name))
     return back(request, "node", name)
+
+
+@require_POST
+@admins_only
+def retire_bridge(request: SignedIn, name: str) -> HttpResponse:
+    bridges.retire(get_object_or_404(Bridge, name=name))
+    return redirect("nodes")
 
 
 @require_POST

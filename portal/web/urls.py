@@ -55,6 +55,7 @@ urlpatterns = [
     path("scheduler/slurm-names/<int:pk>/delete/", slurm.delete, name="slurm-name-delete"),
     path("nodes/", nodes.node_list, name="nodes"),
     path("add-node/", nodes.add, name="node-add"),
+    path("bridges/<name>/retire/", nodes.retire_bridge, name="bridge-retire"),
     path("nodes/<name>/", nodes.detail, name="node"),
     path("nodes/<name>/options/", nodes.set_options, name="node-options"),
     path("nodes/<name>/retire/", nodes.retire, name="node-retire"),

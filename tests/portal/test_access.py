@@ -12,6 +12,7 @@ from rest_framework.test import APIClient
 
 from portal.accounts import members, tokens
 from portal.health.models import Idling
+from portal.inventory.models import Bridge
 from portal.jobs import services as jobs
 from portal.jobs import snapshots
 from portal.notices.services import announce_events
@@ -174,6 +175,10 @@ ROUTES = [
     ("POST", "scheduler/slurm-names/{name}/delete/", {}, ADMIN),
     ("DELETE", "api/v1/slurm-names/{name}/", None, ADMIN),
     ("GET", "api/v1/agent/snapshots/{digest}/", None, NOBODY),
+    ("GET", "api/v1/bridges/", None, MEMBERS),
+    ("GET", "api/v1/bridges/{bridge}/", None, MEMBERS),
+    ("POST", "api/v1/bridges/{bridge}/retire/", {}, ADMIN),
+    ("POST", "bridges/{bridge}/retire/", {}, ADMIN),
     ("POST", "api/v1/agent/join/", {"name": "n9"}, NOBODY),
     ("GET", "api/v1/agent/install.sh", None, NOBODY),
 ]
@@ -200,6 +205,7 @@ def names(lab):
     agent.start(idle)
     Idling.objects.create(attempt=idle.attempts.get(), idle_gpus=1, held_gpus=1)
     return {
+        "bridge": Bridge.objects.create(name="login").name,
         "idle": idle.pk,
         "replay": changes.start(lab.admin, {"policy": "fifo"}).pk,
         "reservation": Reservation.objects.create(starts_at=now, ends_at=now).pk,

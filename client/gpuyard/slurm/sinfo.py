@@ -62,7 +62,10 @@ def sinfo(
 
 
 def _rows(node: dict[str, Any]) -> list[dict[str, Any]]:
-    types, held = Counter(g["type"] for g in node["gpus"]), [bool(g["jobs"]) for g in node["gpus"]]
+    types, held = (
+        Counter(g["type"] for g in node["gpus"]),
+        [bool(g["jobs"] or g.get("slurm_job")) for g in node["gpus"]],
+    )
     state = "idle" if not any(held) else "allocated" if all(held) else "mixed"
     state = {"online": state, "drained": "drained"}.get(node_state(node), "down")
     gres = ",".join(f"gpu:{kind}:{count}" for kind, count in types.items())

@@ -163,6 +163,14 @@ def gpu_tile(gpu: GpuView, reader: str) -> str:
             f"{what}: #{holder.job} {holder.name}, {holder.owner} in {holder.team}",
             *(holder.owner, reading(load, "%")),
         )
+    if (direct := gpu.slurm_job) and not gpu.is_faulty:
+        return format_html(
+            '<div class="gpu held direct" data-key="{}" data-gpu="{}" data-sizes="--load:{}%" '
+            'title="{}"><span>{}</span><b data-metric="utilization">{}</b></div>',
+            *(gpu.uuid, gpu.uuid, round(load or 0)),
+            f"{what}: Slurm's job {direct.id} {direct.name}, of {direct.account or 'someone'}",
+            *(direct.account or "Slurm", reading(load, "%")),
+        )
     label = CAUSES[gpu.stranded.cause] if gpu.stranded else gpu.state
     return format_html(
         '<div class="gpu {}{}" data-key="{}" title="{}: {}"><span>{}</span><b>{}</b></div>',

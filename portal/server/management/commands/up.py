@@ -11,6 +11,7 @@ from django.db import connection
 from agents.journal import try_lock
 from agents.launch import own_account
 from agents.local import LocalCluster, allow_many_files
+from agents.slurm.sbatch import CONFIRM_S
 from portal import links
 from portal.accounts import services as accounts
 from portal.accounts import tokens
@@ -37,10 +38,21 @@ class Command(BaseCommand):
         nodes.add_argument(
             "--no-local-agent", action="store_true", help="only nodes that join run jobs"
         )
+        parser.add_argument(
+            "--slurm", action="store_true", help="serve the Slurm cluster that sbatch reaches"
+        )
+        parser.add_argument(
+            "--start-at-once",
+            action="store_true",
+            help="with --slurm: do not wait the 5.5 s until Slurm has saved a job's start",
+        )
 
     def handle(self, *args: Any, **options: Any) -> None:
         file = demo.CLUSTER if options["demo"] else options["cluster"]
-        specs = [] if options["no_local_agent"] else local_agent.choose_nodes(file)
+        if options["slurm"]:
+            local_agent.check_slurm()
+        has_no_nodes = options["no_local_agent"] or (options["slurm"] and not file)
+        specs = [] if has_no_nodes else local_agent.choose_nodes(file)
         (settings.DATA_DIR / "agents").mkdir(exist_ok=True)
         if try_lock(settings.DATA_DIR / "agents") is None:
             raise CommandError(f"Another `up` is using {settings.DATA_DIR}.")
@@ -50,13 +62,14 @@ class Command(BaseCommand):
         links.remember(url)
         database.migrate()
         demo_users = demo.set_up() if options["demo"] else []
-        cluster = local_agent.enrol(specs, url)
+        confirm_s = 0 if options["start_at_once"] else CONFIRM_S
+        cluster = local_agent.enrol(specs, url, options["slurm"], confirm_s)
         admin = _admin_without_a_way_in()
 
         health.starting.set()
         processes.in_background(processes.worker(QUEUES), "worker")
         processes.in_background(processes.clock(), "beat")
-        if cluster.nodes:
+        if cluster.nodes or cluster.bridge:
             processes.in_background(lambda: local_agent.keep_running(cluster), "agent")
         processes.in_background(lambda: self._when_ready(cluster, admin, demo_users), "ready")
         # This connection stays open: SQLite would checkpoint each time the last one closed.
@@ -71,13 +84,16 @@ class Command(BaseCommand):
     ) -> None:
         while not local_agent.all_connected(cluster):
             time.sleep(0.05)
+        about_slurm = local_agent.about_slurm() if cluster.bridge else ""
         connection.close()
         self._say(f"gpuyard is running at {links.absolute('/')}\nData: {settings.DATA_DIR}")
+        if about_slurm:
+            self._say(about_slurm)
         if simulated := sum(node.simulation.gpus for node in cluster.nodes if node.simulation):
             self._say(
                 f"Serving {words.count(simulated, 'simulated GPU')}. Jobs are real processes."
             )
-        if cluster.nodes:
+        if cluster.nodes or cluster.bridge:
             self._say(
                 f"Every job on the local agent runs as {own_account().pw_name}, "
                 "with all of that account's rights.\nAdd only people whom you trust."

@@ -1,0 +1,189 @@
+#!/bin/bash
+# The batch script of every job that the bridge submits. It needs bash and coreutils.
+#   job.sh FOLDER        as Slurm starts it
+#   job.sh FOLDER rank   as it starts itself on each node, through srun
+# FOLDER is shared with the bridge, which reads what is noted there.
+folder=$1
+# shellcheck source=/dev/null
+. "$folder/settings" || exit
+[ -z "$2" ] && [ -e "$folder/started" ] && exit 0 # Slurm runs it again, or we submitted it twice
+exec 3>&2 2>/dev/null # bash's remarks on its children stay out of the log
+
+note() { echo "$(date +%s.%N) ${*:2}" >>"$folder/$1"; }
+pause() { sleep "$1" & wait $!; } # a signal cuts it short
+
+# slurmctld saves its state up to 5 s late. Killed before that, it comes back with no memory of this
+# start, and kills the job. So nothing begins until the start is on its disk.
+wait_until_slurm_remembers() {
+    local said
+    while :; do
+        said=$(scontrol update "JobId=$SLURM_JOB_ID" "Comment=gpuyard:$key" 2>&1) # asks for a save
+        sleep "$confirm_s"
+        said+=$(scontrol --details --oneliner show job "$SLURM_JOB_ID" 2>&1 | tee "$folder/shares")
+        case $said in
+        *"Unable to contact"* | *"timed out"* | *"Invalid job id"* | *" JobState=PENDING"*) ;;
+        *"gpuyard-$key"*) return ;;
+        *JobId=*) ;; # the id is another job's by now, and Slurm is about to end this one
+        *) return ;; # this node has no scontrol
+        esac
+        ((SECONDS < 1800)) || exit 0
+    done
+}
+
+# Those of the job on this node, wherever they have moved in the process tree.
+processes() {
+    grep -lzxF "GPUYARD_WORKER_KEY=${keys[rank]}" /proc/[0-9]*/environ | cut -d/ -f3
+}
+
+catches() {
+    local name mask
+    while read -r name mask; do
+        [ "$name" = SigCgt: ] && (((0x$mask >> ($(kill -l "$2") - 1)) & 1)) && return
+    done <"/proc/$1/status"
+    return 1
+}
+
+# To all processes, or to those that handle it; and through Slurm to the tasks of an srun.
+send() {
+    local pid step=SLURM_STEP_ID=${SLURM_STEP_ID:-} reached=1 has_steps=''
+    for pid in $(processes); do
+        if [ "$(cat "/proc/$pid/comm")" = srun ]; then
+            has_steps=1
+        elif [ -z "$on_each_node" ] && grep -qz "^$step" "/proc/$pid/environ"; then
+            continue
+        elif [ "$2" = all ] || catches "$pid" "$1"; then
+            kill -s "$1" "$pid" && reached=0
+        fi
+    done
+    [ -z "$has_steps" ] && return $reached
+    scancel --signal="$1" --name="$SLURM_JOB_NAME" "$SLURM_JOB_ID" &
+}
+
+warn() {
+    if [ "$signal_target" = main ]; then kill -s "$signal" "$main"; else send "$signal" "$signal_target"; fi
+}
+
+# The first cause stands. What is left after the grace period is killed.
+ending() {
+    cause=${cause:-$1}
+    [ -n "$is_ending" ] && return
+    is_ending=1
+    [ -n "$2" ] && send TERM all
+    (sleep "$grace_s" && kill -s KILL -- "-$main" $(processes)) &
+    timers+=("-$!")
+}
+
+start_timers() {
+    if [ -n "$limit_s" ]; then
+        (sleep "$limit_s" && kill -s ALRM $$) &
+        timers+=("-$!")
+    fi
+    if [ -n "$limit_s" ] && [ -n "$signal" ]; then
+        (sleep "$warn_after_s" && warn) &
+        timers+=("-$!")
+    fi
+    # For a job that Slurm has lost: a sign of life, and a way to stop it.
+    (
+        while kill -0 $$ && sleep 5; do
+            ((rank)) || date +%s >"$folder/pulse"
+            [ -e "$folder/stop" ] && kill -s VTALRM $$
+        done
+    ) &
+    timers+=("-$!")
+}
+
+# Into the file, and on into the log. It ends with its input.
+copy_to() {
+    trap '' HUP INT QUIT TERM USR1 USR2
+    exec tee -a "$1" >&4 2>&4
+}
+
+open_output() {
+    mkdir -p -- "$(dirname -- "$1")" && if [ -n "$append" ]; then : >>"$1"; else : >"$1"; fi
+}
+
+become_job() {
+    local index uuids='' gpus=${SLURM_STEP_GPUS:-${SLURM_JOB_GPUS:-}}
+    for index in ${gpus//,/ }; do uuids+=",slurm-$SLURMD_NODENAME-$index"; done
+    local count=$((${#uuids} ? ${SLURM_GPUS_ON_NODE:-1} : 1))
+    export CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES:-} GPUYARD_GPU_UUIDS=${uuids#,}
+    export GPUYARD_NODE=$SLURMD_NODENAME GPUYARD_CPUS=${SLURM_CPUS_ON_NODE:-1}
+    export GPUYARD_WORKER_KEY=${keys[rank]} PET_NPROC_PER_NODE=$count PET_NODE_RANK=$rank
+    export PET_MASTER_ADDR=$MASTER_ADDR PET_MASTER_PORT=$MASTER_PORT
+    if [ -z "$is_slurm_script" ]; then
+        export NODE_RANK=$rank NPROC_PER_NODE=$count
+        unset SLURM_NTASKS SLURM_NPROCS # Lightning starts no workers of its own once it sees these
+    fi
+    set -- "${argv[@]}"
+    # shellcheck source=/dev/null
+    . "$folder/env"
+    exec "$@" </dev/null 2>&5 3>&- 4>&- 5>&-
+}
+
+give_up() {
+    note "end-$rank" launch_error 1 "$1"
+    exit 1
+}
+
+supervise() {
+    local copies=() code pid
+    { mkdir -p -- "$workdir" && cd -- "$workdir"; } || give_up workdir
+    exec 4>&1 5>&3
+    if [ -n "$stdout" ]; then
+        { open_output "$stdout" && open_output "$stderr"; } || give_up output
+        exec > >(copy_to "$stdout") 5>&1
+        copies+=($!)
+        [ "$stderr" = "$stdout" ] || { exec 5> >(copy_to "$stderr") && copies+=($!); }
+    fi
+    set -m # each child leads a process group
+    (become_job) &
+    main=$!
+    exec >/dev/null 5>&-
+    trap 'ending terminated' TERM # from Slurm, which has sent it to everything
+    trap 'ending time_limit now' ALRM
+    trap 'ending stopped now' VTALRM
+    trap 'cause=${cause:-stopped}; warn || ending stopped now' URG # the bridge's warning
+    trap : USR1 USR2 HUP INT XCPU                                  # those are for the job
+    start_timers
+    while wait "$main"; code=$?; kill -0 "$main"; do :; done
+    ((code > 128)) && { wait "$main"; code=$?; } # the first wait may have been cut short
+    cause=${cause:-exit}
+    [ -n "$(processes)" ] && pause 0.5 # for the likes of `> >(tee log)`
+    [ -n "$(processes)" ] && ending exit now
+    while [ -n "$(processes)" ]; do pause 0.1; done
+    kill -s KILL -- "-$main" "${timers[@]}"
+    for pid in "${copies[@]}"; do timeout 5 tail --pid="$pid" -s 0.05 -f /dev/null; done
+    sync "$folder/log-$rank"
+    note "end-$rank" "$cause" "$code"
+    [ "$cause" = exit ] && exit "$code"
+    exit $((code ? code : 1))
+}
+
+find_peers() {
+    GPUYARD_NODES=$SLURMD_NODENAME MASTER_ADDR=127.0.0.1
+    if ((SLURM_JOB_NUM_NODES > 1)); then
+        GPUYARD_NODES=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | paste -sd,)
+        MASTER_ADDR=$(scontrol show node "${GPUYARD_NODES%%,*}" | grep -om1 'NodeAddr=[^ ]*' | cut -d= -f2)
+        MASTER_ADDR=${MASTER_ADDR:-${GPUYARD_NODES%%,*}}
+    fi
+    local turn=$SLURM_JOB_ID
+    while
+        MASTER_PORT=$((first_port + turn % ports))
+        grep -qsE "^ *[0-9]+: [0-9A-F]+:$(printf %04X $MASTER_PORT) " /proc/net/tcp /proc/net/tcp6
+    do turn=$((turn + 997)); done
+    export GPUYARD_NODES MASTER_ADDR MASTER_PORT
+}
+
+if [ -n "$2" ]; then
+    rank=$SLURM_NODEID
+    supervise
+fi
+[ "$confirm_s" = 0 ] || wait_until_slurm_remembers
+rank=0
+find_peers
+mkdir "$folder/started" || exit 0 # the one right to start, which the bridge takes to stop it
+note start "$SLURM_JOB_ID" "${SLURM_RESTART_COUNT:-0}" "$SLURM_JOB_NODELIST" "${SLURM_JOB_GPUS:-}"
+[ -n "$on_each_node" ] || supervise
+trap : TERM USR1 USR2 HUP INT XCPU
+srun "${srun_flags[@]}" --open-mode=append --output="${folder//%/%%}/log-%n" \
+    /bin/bash "$folder/job.sh" "$folder" rank 2>&3 3>&-

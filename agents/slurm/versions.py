@@ -1,0 +1,108 @@
+"""All that differs between Slurm's releases, as far as the bridge is concerned.
+
+The bridge reads plain text, through the fields named here. `--json` is not used: its layout changes
+with each release, and it needs a plugin that sites may not have built.
+"""
+
+import re
+from typing import NamedTuple
+
+Release = tuple[int, int]
+
+OLDEST: Release = (22, 5)
+NEWEST_CHECKED: Release = (25, 5)
+
+# For sinfo and squeue --Format, and sacct --format. Every release in the range has them all.
+NODE_FIELDS = (
+    *("NodeList", "NodeAddr", "StateComplete", "CPUsState", "Memory", "AllocMem"),
+    *("Gres", "GresUsed", "PartitionName", "Features", "Reason"),
+)
+JOB_FIELDS = (
+    *("JobID", "JobArrayID", "UserID", "UserName", "State", "Reason", "NodeList", "exit_code"),
+    *("RestartCnt", "SubmitTime", "StartTime", "EndTime", "Name", "Comment", "Command"),
+)
+ENDED_JOB_FIELDS = (
+    "JobIDRaw",
+    "UID",
+    "State",
+    "ExitCode",
+    "Start",
+    "End",
+    "NodeList",
+    "SubmitLine",
+)
+
+# A state that is not listed counts as alive, so a new one never frees a GPU too soon.
+OVER = frozenset(
+    {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY"}
+    | {"PREEMPTED", "TIMEOUT"}
+)
+WAITING = frozenset(
+    {"PENDING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
+)
+# A node's state is a base and flags. Others, such as powered_down and planned, take jobs.
+NODE_DOWN = frozenset(
+    {"down", "error", "future", "inval", "invalid_reg", "not_responding", "unknown"}
+)
+NODE_DRAINED = frozenset(
+    {"drain", "drained", "draining", "fail", "failing", "maint", "maintenance", "reboot_issued"}
+    | {"reboot_requested"}
+)
+
+# gpu:a100:4(S:0-1) and gpu:a100:2(IDX:0,3); with gres: before it up to 22.05 and gres/ since.
+_GPUS = re.compile(
+    r"(?:^|,)(?:gres[:/])?gpu(?::(\(null\)|[^:,()=]+))?[:=](\d+)(?:\((?:IDX:([-\d,]+)|[^)]*)\))?"
+)
+_NOT_NOW = re.compile(
+    r"MaxSubmit|GrpSubmit|inactive or drain|temporarily unavailable|job queue full"
+    r"|submissions disabled|MaxJobCount",
+    re.IGNORECASE,
+)
+_UNCLEAR = re.compile(
+    r"Unable to contact|timed out|Zero Bytes|connect|Communication|Transport endpoint|standby"
+    r"|authentication|Munge|Unexpected (missing socket|message)|Broken pipe|insane",
+    re.IGNORECASE,
+)
+
+
+class Gpus(NamedTuple):
+    type: str  # "" for none
+    number: int
+    indices: tuple[int, ...]
+
+
+def release(version: str) -> Release:
+    found = re.search(r"(\d+)\.(\d+)", version)
+    return (int(found[1]), int(found[2])) if found else (0, 0)
+
+
+def caution(version: str) -> str:
+    """For the admin, if the bridge was not written for this release."""
+    if OLDEST <= release(version) <= NEWEST_CHECKED:
+        return ""
+    known = " to ".join(f"{year}.{month:02}" for year, month in (OLDEST, NEWEST_CHECKED))
+    return f"This is Slurm {version}, and the bridge is written for {known}."
+
+
+def gpus(gres: str) -> list[Gpus]:
+    return [
+        Gpus("" if kind == "(null)" else kind, int(number), numbers(indices))
+        for kind, number, indices in _GPUS.findall(gres)
+    ]
+
+
+def numbers(ranges: str) -> tuple[int, ...]:
+    """Of a text such as 0-2,5."""
+    pairs = re.findall(r"(\d{1,5})(?:-(\d{1,5}))?", ranges)
+    return tuple(n for first, last in pairs for n in range(int(first), int(last or first) + 1))
+
+
+def srun_flags(cpus_per_task: int) -> list[str]:
+    """22.05 and 23.02 do not pass --cpus-per-task on from sbatch. Later ones accept a repeat."""
+    return [f"--cpus-per-task={cpus_per_task}"]
+
+
+def is_refusal(message: str) -> bool:
+    """Whether sbatch's error says that there is no job, and that asking again will not help."""
+    is_about_the_job = "error:" in message or "unrecognized option" in message
+    return is_about_the_job and not (_NOT_NOW.search(message) or _UNCLEAR.search(message))

@@ -1,0 +1,43 @@
+from drf_spectacular.utils import extend_schema
+from rest_framework import serializers, viewsets
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from portal.api.conventions import AdminsWrite
+from portal.inventory import bridges
+from portal.inventory.models import Bridge
+
+
+class PartitionSerializer(serializers.Serializer[object]):
+    name = serializers.CharField()
+    longest_s = serializers.IntegerField(allow_null=True)
+    is_default = serializers.BooleanField()
+
+
+class BridgeSerializer(serializers.ModelSerializer[Bridge]):
+    state = serializers.CharField(help_text="online, silent or retired.")
+    version = serializers.CharField(help_text="Slurm's.")
+    partitions = PartitionSerializer(many=True)
+    cautions = serializers.ListField(child=serializers.CharField())
+
+    class Meta:
+        model = Bridge
+        fields = ("name", "state", "version", "last_seen_at", "partitions", "cautions")
+
+
+class BridgeViewSet(viewsets.ReadOnlyModelViewSet[Bridge]):
+    """One for each Slurm cluster."""
+
+    queryset = Bridge.objects.all()
+    serializer_class = BridgeSerializer
+    permission_classes = (AdminsWrite,)
+    lookup_field = "name"
+    lookup_value_regex = "[^/]+"
+
+    @extend_schema(request=None)
+    @action(detail=True, methods=["post"])
+    def retire(self, request: Request, name: str) -> Response:
+        """Revoke its token, retire its nodes, and treat their jobs as lost."""
+        bridges.retire(self.get_object())
+        return self.retrieve(request)

@@ -1,0 +1,165 @@
+"""Jobs for a pool that has a scheduler and a queue of its own, as Slurm has.
+
+On a busy pool no GPU is ever seen free: it goes straight to the next job in that queue. So a job
+that only outside jobs keep waiting is handed over too, and waits its turn there.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+
+from scheduler.cluster import index
+from scheduler.cycle import decide
+from scheduler.ledger import Ledger
+from scheduler.model import Memory, Node, Placement, Plan, Policy, Reason, Run, Slot, Snapshot
+from scheduler.options import menu
+from scheduler.placement import place
+from scheduler.quota import Quotas
+from scheduler.windows import Windows
+
+MOST_WAITING = 50  # in one pool's queue; the rest keep their turn here, where order can change
+ENOUGH_WAIT = Reason(
+    "slurm_busy",
+    f"Jobs that were submitted to Slurm directly hold what it needs, and {MOST_WAITING} of this "
+    "portal's jobs wait in Slurm's queue already.",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Handed:
+    """A job that a pool's scheduler has, and has not placed yet."""
+
+    pool: str
+    gpus: Sequence[int]  # on each node
+    gpu_types: frozenset[str]
+    waited_s: float = 0.0  # if that scheduler says that it must wait
+
+
+def seated(
+    runs: Sequence[Run], handed: Mapping[int, Handed], nodes: Sequence[Node]
+) -> tuple[Run, ...]:
+    """With GPUs to stand for those that the handed jobs will get, so that they count to caps.
+
+    A run in a pool is never moved, since its next place would not be ours to choose.
+    """
+    pooled = {node.name: node for node in nodes if node.pool}
+    taken = {uuid for run in runs for slot in run.slots for uuid in slot.gpus}
+    found = []
+    for run in runs:
+        if (wish := handed.get(run.job.id)) and len(wish.gpus) == len(run.slots):
+            job = replace(run.job, resumable=False, interruptible=False)
+            run = replace(run, job=job, slots=_seats(run, wish, pooled, taken))
+        elif run.job.resumable and run.slots[0].node in pooled:
+            run = replace(run, job=replace(run.job, resumable=False, interruptible=True))
+        found.append(run)
+    return tuple(found)
+
+
+def _seats(run: Run, wish: Handed, nodes: Mapping[str, Node], taken: set[str]) -> tuple[Slot, ...]:
+    """Where it was planned; or elsewhere in the pool, if another job of ours was put there."""
+    gpus: dict[str, list[str]] = defaultdict(list)
+    for slot, wanted in zip(run.slots, wish.gpus, strict=True):
+        planned = [nodes[slot.node]] if slot.node in nodes else []
+        for node in chain(planned, (n for n in nodes.values() if n.pool == wish.pool and n.online)):
+            if not wanted:
+                break
+            outside = node.outside.gpus if node.outside else frozenset()
+            unclaimed = (
+                g.uuid for g in node.gpus if g.type in wish.gpu_types and g.uuid not in taken
+            )
+            if seats := sorted(unclaimed, key=outside.__contains__)[:wanted]:
+                gpus[node.name] += seats
+                taken.update(seats)
+                wanted -= len(seats)
+    if not gpus:
+        return run.slots
+    cpus, memory_mib = sum(s.cpus for s in run.slots), sum(s.memory_mib for s in run.slots)
+    total = sum(wish.gpus)
+    return tuple(
+        Slot(node, tuple(seats), cpus * len(seats) // total, memory_mib * len(seats) // total)
+        for node, seats in gpus.items()
+    )
+
+
+def without_outside(snapshot: Snapshot) -> Snapshot:
+    nodes = tuple(replace(n, outside=None) if n.outside else n for n in snapshot.nodes)
+    return replace(snapshot, nodes=nodes)
+
+
+def with_queued_starts(
+    snapshot: Snapshot, plan: Plan, policy: Policy, handed: Mapping[int, Handed]
+) -> Plan:
+    """The plan, and the jobs that would start next if outside jobs held nothing.
+
+    Its recheck must be against `without_outside`.
+    """
+    if not plan.waiting or not any(node.outside for node in snapshot.nodes):
+        return plan
+    after = _after(snapshot, plan)
+    free, cluster = Ledger.free(after), index(snapshot.nodes)
+    hoped = decide(without_outside(after), policy)
+    room = dict.fromkeys({node.pool for node in snapshot.nodes if node.pool}, MOST_WAITING)
+    for wish in handed.values():
+        room[wish.pool] = room.get(wish.pool, 0) - bool(wish.waited_s)
+    starts, waiting = list(plan.starts), {**plan.waiting, **hoped.waiting}
+    for start in hoped.starts:
+        pool = cluster.by_name[start.slots[0].node].pool
+        if pool and not free.holds(start.slots):  # what is free was passed over for a reason
+            if room[pool] > 0:
+                room[pool] -= 1
+                starts.append(start)
+                waiting.pop(start.job, None)
+            else:
+                waiting[start.job] = ENOUGH_WAIT
+    return replace(plan, starts=tuple(starts), waiting=waiting)
+
+
+def to_withdraw(
+    snapshot: Snapshot, plan: Plan, handed: Mapping[int, Handed], after_s: float
+) -> list[int]:
+    """Jobs that have long waited in a pool, and could start now in another or on another type."""
+    if not any(wish.waited_s > after_s for wish in handed.values()):
+        return []
+    after, cluster = _after(snapshot, plan), index(snapshot.nodes)
+    free, windows, found = Ledger.free(after), Windows(after), []
+    for kept in plan.memory.reservations:
+        free.take(tuple(free.rooms[s.node].part_of(s) for s in kept.slots if s.node in free.rooms))
+    caps = Quotas(after)
+    for run in snapshot.running:
+        if not (wish := handed.get(run.job.id)) or wish.waited_s <= after_s or run.stopping:
+            continue
+        same = (n for n in cluster.nodes if n.pool == wish.pool)
+        alike = {n.name for n in same if _has_any(n, wish.gpu_types)}
+        request = replace(run.job.request, excluded_nodes=run.job.request.excluded_nodes | alike)
+        fits = (place(request, shape, free) for shape in menu(cluster).shapes(run.job.request))
+        if slots := next(filter(None, fits), None):
+            caps.add(run.job, run.slots, -1)
+            if is_better := caps.allows(run.job, slots) and not windows.in_the_way(run.job, slots):
+                free.take(slots)
+                found.append(run.job.id)
+            caps.add(run.job, slots if is_better else run.slots, 1)
+    return found
+
+
+def _has_any(node: Node, gpu_types: frozenset[str]) -> bool:
+    return not gpu_types or any(gpu.type in gpu_types for gpu in node.gpus)
+
+
+def _after(snapshot: Snapshot, plan: Plan) -> Snapshot:
+    """Once the plan is carried out, with nothing left that could be stopped."""
+    queued = {job.id: job for job in snapshot.queue}
+    placements: list[Placement] = [*plan.starts, *plan.memory.promises]
+    new = [Run(queued.pop(p.job), p.slots, snapshot.now) for p in placements if p.job in queued]
+    return replace(
+        snapshot,
+        queue=tuple(queued.values()),
+        running=tuple(map(_fixed, (*snapshot.running, *new))),
+        memory=Memory(),
+    )
+
+
+def _fixed(run: Run) -> Run:
+    if not (run.job.resumable or run.job.interruptible):
+        return run
+    return replace(run, job=replace(run.job, resumable=False, interruptible=False))
