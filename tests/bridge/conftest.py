@@ -71,7 +71,10 @@ class Yard:
 
 @contextmanager
 def started(folder, *flags, nodes=NODES, **cluster):
-    with support.Cluster(nodes, **cluster) as slurm, Site(folder, PATH=f"{BIN}:{slurm.env['PATH']}") as site:
+    with (
+        support.Cluster(nodes, **cluster) as slurm,
+        Site(folder, PATH=f"{BIN}:{slurm.env['PATH']}") as site,
+    ):
         yield Yard(site.up(*flags), slurm)
 
 
