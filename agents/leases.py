@@ -12,7 +12,7 @@ from contextlib import suppress
 from agents import processes
 from agents.cgroups import Cgroup
 from agents.journal import Order, Record
-from agents.runtimes.engine import pids_of
+from agents.runtimes.engine import Container, pids_of
 
 LOOK_EVERY_S = 1.0
 LATE_S = 1.0  # the supervisor goes first
@@ -55,3 +55,7 @@ def _guard(record: Record, order: Order, supervisor: int, gone: int) -> None:
             kill(set() if record.cleared.exists() else processes.descendants(supervisor))
     while kill(set()):  # the agent would do the same, but it may be dead too
         time.sleep(0.1)
+    if order.container.get("runtime") == "docker":  # the engine may be about to start it
+        while record.folder.exists() and not Container(record, order).remove():
+            kill(set())
+            time.sleep(LOOK_EVERY_S)

@@ -11,6 +11,7 @@ from django.db.models import Q, QuerySet
 from agents import protocol
 from portal.compiled import compiled
 from portal.control.bridges import adoption
+from portal.control import leases
 from portal.control.verdict import Verdict, judge
 from portal.inventory.models import SILENT_AFTER, Gpu, NodeState
 from portal.jobs.models import Attempt, GpuClaim, Job, JobEvent, Outcome, State, Worker
@@ -79,11 +80,13 @@ class _Settlement:
         if self.workers[0].node.bridge_id:
             adoption.follow(self.job, self.attempt, self.workers, self.now)
         self._note_start()
+        for worker in self.workers:
+            leases.end_if_over(worker, self.job.resources.lease_s, self.now, self.watching_since)
         verdict = judge(self.job, self.attempt, self.workers) or self._gang_never_formed()
         for worker in self._holding():
             if worker.ended_at:
                 self._release(worker, worker.ended_at)
-            elif worker.node.retired_at or self._overdue(worker):
+            elif worker.node.retired_at or worker.lease_ended_at or self._overdue(worker):
                 self._abandon(worker)
         left = {worker.node_id for worker in self.workers if not worker.ended_at}
         if verdict and not self._holding():
@@ -158,7 +161,7 @@ class _Settlement:
         """Stop charging, but hand its GPUs to nobody until its agent says that it is gone."""
         self._release(worker, self.now)
         gpus = Gpu.objects.filter(claims__worker=worker).update(quarantined_for=worker.key)
-        if not worker.node.retired_at:
+        if not (worker.node.retired_at or worker.lease_ended_at):
             text = (
                 f"Its processes on {worker.node} were not confirmed gone in time. "
                 f"{words.count(gpus, 'GPU')} quarantined; the time is no longer charged."
@@ -205,7 +208,7 @@ class _Settlement:
     def _again(self, verdict: Verdict) -> tuple[Reason, datetime | None] | None:
         """Why and from when the job is queued again, if it is. A preemption spends no retry."""
         # A process that may still be alive must not get a twin.
-        if not all(worker.ended_at or worker.node.retired_at for worker in self.workers):
+        if not all(w.ended_at or w.lease_ended_at or w.node.retired_at for w in self.workers):
             return None
         if verdict.outcome == Outcome.PREEMPTED:
             return Reason("preempted", f"{verdict.reason.text} It is queued again."), None
@@ -215,7 +218,8 @@ class _Settlement:
         if verdict.outcome not in RETRIED:
             return None
         since = self.job.reopened_at or self.job.submitted_at
-        spent = self.job.attempts.filter(outcome__in=RETRIED, placed_at__gte=since).count()
+        counted = set(RETRIED) - ({Outcome.LOST} if self.job.resources.lease_s else set())
+        spent = self.job.attempts.filter(outcome__in=counted, placed_at__gte=since).count()
         retries = self.job.resources.retries
         if spent > retries:
             return None
@@ -229,12 +233,14 @@ class _Settlement:
             gpus = Gpu.objects.filter(claims__worker__attempt=self.attempt)
             return gpus.exclude(fault="", missing_since=None).exists()
         batch = self.job.payload.batch if verdict.outcome == Outcome.LOST else None
-        return bool(batch and batch.requeue)
+        is_leased = verdict.outcome == Outcome.LOST and self.job.resources.lease_s
+        return bool(is_leased or (batch and batch.requeue))
 
     def _note_silence(self, verdict: Verdict | None) -> None:
         silent = ", ".join(w.node.name for w in self._holding() if w.node.state == NodeState.SILENT)
         if silent:
-            text = f"No word from {silent}. The job may still run there, so it is not moved."
+            text = f"No word from {silent}. The job may still run there, so it is not moved"
+            text += " before its lease is over." if self.job.resources.lease_s else "."
             reason = Reason(NODE_SILENT, text)
         elif self.job.reason_code != NODE_SILENT:
             return

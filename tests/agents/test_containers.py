@@ -20,10 +20,10 @@ pytestmark = pytest.mark.needs("root", "containers")
 NOBODY = pwd.getpwnam("nobody")
 
 
-def make_image(folder):
+def make_image(folder, *more):
     for name in ("bin", "dev", "etc", "proc", "sys", "tmp"):
         (folder / name).mkdir(parents=True)
-    for program in map(shutil.which, ("bash", "cat", "setsid", "sh", "sleep")):
+    for program in map(shutil.which, ("bash", "cat", "setsid", "sh", "sleep", *more)):
         shutil.copy(program, folder / "bin")
         for library in re.findall(r"/\S+", subprocess.check_output(["ldd", program], text=True)):
             (folder / library[1:]).parent.mkdir(parents=True, exist_ok=True)
