@@ -1,0 +1,1 @@
+"""A large cluster under load: see __main__.py."""

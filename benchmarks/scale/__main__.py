@@ -1,0 +1,144 @@
+"""Pages, REST, the live view and memory under load, at one size and at a tenth of it.
+
+    python -m benchmarks.scale [--nodes 1000] [--minutes 10]
+
+It starts a PostgreSQL and a Redis of its own. The agents and browsers share the machine.
+"""
+
+import argparse
+import asyncio
+import multiprocessing
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from statistics import median, quantiles
+
+import django
+import httpx
+import psutil
+
+from agents.local import allow_many_files
+from benchmarks.deployment import Deployment, deployment
+from benchmarks.scale import agents, world
+from benchmarks.scale.people import People, Timings
+
+FRESH = multiprocessing.get_context("spawn")
+BACKGROUND = ("Redraws", "Charts and polls")
+WARM_UP_S, MEMORY_POINTS = 60, 5
+FULL = 0.95
+
+
+def seeded(env: dict[str, str], nodes: int) -> world.Keys:
+    os.environ.update(env, DJANGO_SETTINGS_MODULE="portal.settings")
+    django.setup()
+    from benchmarks.scale import seed
+
+    return seed.fill(nodes)
+
+
+def prepare(site: Deployment, nodes: int) -> world.Keys:
+    site.manage("migrate")
+    with ProcessPoolExecutor(1, FRESH) as pool:
+        return pool.submit(seeded, site.env, nodes).result()
+
+
+def measure(site: Deployment, keys: world.Keys, seconds: float) -> dict[str, str]:
+    site.start()
+    nodes = FRESH.Process(target=agents.serve, args=(site.url, keys.nodes))
+    nodes.start()
+    try:
+        began = time.monotonic()
+        while _held_share(site, keys.people[0]) < FULL:
+            time.sleep(2)
+        filled = {"From the start to 95% of the GPUs held": f"{time.monotonic() - began:.0f} s"}
+        return asyncio.run(_watch(site, People(site.url, keys), seconds)) | filled
+    finally:
+        nodes.terminate()
+
+
+def _held_share(site: Deployment, person: world.Person) -> float:
+    headers = {"Authorization": f"Bearer {person.token}"}
+    kinds = httpx.get(f"{site.url}/api/v1/cluster/", headers=headers, timeout=300).json()[
+        "gpu_types"
+    ]
+    return float(sum(kind["held"] for kind in kinds) / sum(kind["total"] for kind in kinds))
+
+
+async def _watch(site: Deployment, people: People, seconds: float) -> dict[str, str]:
+    load = asyncio.create_task(people.run())
+    await asyncio.wait([load], timeout=WARM_UP_S)
+    people.timings, groups = Timings(), _groups(site)
+    before, memory = _sums(groups, _cpu_s), []
+    for _ in range(MEMORY_POINTS):
+        if (await asyncio.wait([load], timeout=seconds / MEMORY_POINTS))[0]:
+            load.result()
+        memory.append(await asyncio.to_thread(_sums, groups, _pss_mb))
+    figures = _summary(people.timings)
+    for name, cpu_s in _sums(groups, _cpu_s).items():
+        figures[f"CPU of one core: {name}"] = f"{(cpu_s - before[name]) / seconds:.0%}"
+    for name in ("gpuyard", "postgres", "redis-server"):
+        own = [*site.processes] if name == "gpuyard" else [name]
+        sizes = (sum(point[part] for part in own) for point in memory)
+        figures[f"Memory over the run: {name}"] = ", ".join(f"{mb:.0f}" for mb in sizes) + " MB"
+    load.cancel()
+    return figures
+
+
+def _summary(timings: Timings) -> dict[str, str]:
+    def told(seconds: list[float]) -> str:
+        p95 = quantiles(seconds * 2, n=20, method="inclusive")[-1]
+        return f"{1000 * median(seconds):,.0f} / {1000 * p95:,.0f} ms"
+
+    routes = {what: took for what, took in sorted(timings.answers_s.items()) if what}
+    clicks = {what: took for what, took in routes.items() if what not in BACKGROUND}
+    groups = {"All pages": False, "All of REST": True}
+    alike = {
+        name: [s for what, took in clicks.items() if ("/api/" in what) == is_api for s in took]
+        for name, is_api in groups.items()
+    }
+    age = f"{told(timings.ages_s)}; at most {max(timings.ages_s):.1f} s"
+    return {what: told(took) for what, took in (routes | alike).items()} | {"Live view's age": age}
+
+
+def _groups(site: Deployment) -> dict[str, psutil.Process]:
+    own = {child.name(): child for child in psutil.Process().children()}
+    return {**site.processes, **{name: own[name] for name in ("postgres", "redis-server")}}
+
+
+def _sums(
+    groups: dict[str, psutil.Process], of: Callable[[psutil.Process], float]
+) -> dict[str, float]:
+    found = dict.fromkeys(groups, 0.0)
+    for name, parent in groups.items():
+        for process in (parent, *parent.children()):
+            with suppress(psutil.NoSuchProcess):
+                found[name] += of(process)
+    return found
+
+
+def _cpu_s(process: psutil.Process) -> float:
+    return float(sum(process.cpu_times()[:4]))
+
+
+def _pss_mb(process: psutil.Process) -> float:
+    return process.memory_full_info().pss / 1e6
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--nodes", type=int, default=1000)
+    parser.add_argument("--minutes", type=float, default=10)
+    asked, columns = parser.parse_args(), {}
+    allow_many_files()
+    for nodes in (asked.nodes // 10, asked.nodes):
+        with deployment() as site:
+            columns[f"{nodes:,} nodes"] = measure(site, prepare(site, nodes), 60 * asked.minutes)
+    print(f"| Median / 95th percentile | {' | '.join(columns)} |\n|---|---|---|")
+    for what in columns[f"{asked.nodes:,} nodes"]:
+        print(f"| {what} | {' | '.join(each.get(what, '') for each in columns.values())} |")
+
+
+if __name__ == "__main__":
+    main()
