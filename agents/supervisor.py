@@ -52,15 +52,18 @@ GPU_MEMORY_MESSAGES = (
 
 
 def main() -> None:
-    lock, folder = sys.argv[-2:]
-    os.set_inheritable(int(lock), False)  # the lock says that we live, so the job must not hold it
-    record = Record(Path(folder))
+    supervise(int(sys.argv[-2]), Path(sys.argv[-1]))
+
+
+def supervise(lock: int, folder: Path) -> None:
+    os.set_inheritable(lock, False)  # the lock says that we live, so the job must not hold it
+    record = Record(folder)
     order = record.order()
     if order and record.mark_started(current_boot_id()):
         if order.is_leased:
             from agents import leases
 
-            leases.start_guard(record, order, int(lock))
+            leases.start_guard(record, order, lock)
         Supervisor(record, order).run()
 
 

@@ -4,8 +4,6 @@ import logging
 import os
 import shutil
 import signal
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Iterable, Mapping
@@ -35,6 +33,7 @@ from agents.protocol import (
 from agents.reconcile import Action, Phase, reconcile
 from agents.runtimes import engine
 from agents.snapshots import Snapshots
+from agents.spawner import Spawner
 
 logger = logging.getLogger(__name__)
 
@@ -42,12 +41,7 @@ UPLOAD_BYTES = 1 << 20  # in one report
 FORGOTTEN = ".forgotten"
 FULL_BELOW_BYTES = 1 << 20
 NO_RECORD = "unknown"  # in place of a boot id
-# Without site-packages, a supervisor starts in half the time.
-SUPERVISOR = (
-    *(sys.executable, "-I", "-S", "-c"),
-    "import sys; sys.path.append(sys.argv[1]); import agents.supervisor as s; s.main()",
-    str(Path(__file__).parent.parent),
-)
+_spawner = Spawner()
 
 
 class Workers:
@@ -57,7 +51,7 @@ class Workers:
         for path in folder.glob(f"*{FORGOTTEN}"):
             shutil.rmtree(path)
         self._records = {path.name: Record(path) for path in folder.iterdir()}
-        self._children: dict[str, subprocess.Popen[bytes]] = {}
+        self._spawned: set[str] = set()
         self._snapshots = snapshots
         self._desired = Desired(acknowledged=0)
         self._trackers: dict[str, Tracker] = {}
@@ -100,7 +94,11 @@ class Workers:
                     record.log.drop_before(stored)
 
     def reports(self) -> tuple[WorkerReport, ...]:
-        self._children = {key: child for key, child in self._children.items() if self._alive(key)}
+        for key in [key for key in self._spawned if not self._records[key].supervised()]:
+            self._spawned.remove(key)
+            detail = "The job's supervisor exited before it could start."
+            with suppress(OSError):  # it has no marker then, and is started anew
+                self._end_unstarted(self._records[key], Status(cause="launch_error", detail=detail))
         reports = []
         for key, record in self._records.items():
             # In this order: a supervisor that is gone has written all that it ever will.
@@ -190,11 +188,12 @@ class Workers:
                 self._removers.submit(engine.Container(record, order).remove)
             del self._records[key]
             self._trackers.pop(key, None)
+            self._spawned.discard(key)
             # Half a record would look like a worker that never started.
             shutil.rmtree(record.folder.rename(record.folder.with_suffix(FORGOTTEN)))
 
     def _start(self, record: Record, launch: Launch, reading: Reading) -> None:
-        if record.key in self._children:  # it died a moment ago, which `reports` will record
+        if record.key in self._spawned:  # it died a moment ago, which `reports` will record
             return
         try:
             snapshot = self._snapshots.ready(launch.snapshot) if launch.snapshot else None
@@ -204,36 +203,17 @@ class Workers:
         except LaunchError as error:
             self._end_unstarted(record, Status(cause="launch_error", detail=str(error)))
             return
-        # The supervisor inherits the lock, so there is no moment at which it looks dead.
         lock = try_lock(record.folder)
         if lock is None:
             return
         try:
-            self._children[record.key] = subprocess.Popen(
-                [*SUPERVISOR, str(lock), str(record.folder)],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                cwd="/",
-                env={
-                    key: os.environ[key] for key in ("HOME", "LD_LIBRARY_PATH") if key in os.environ
-                },
-                pass_fds=[lock],
-                start_new_session=True,
-            )
+            _spawner.spawn(lock, record.folder)
+            self._spawned.add(record.key)
         finally:
             os.close(lock)
         logger.info(
             "%s: started job %s, attempt %s", self._rules.node, launch.job_id, launch.attempt
         )
-
-    def _alive(self, key: str) -> bool:
-        code = self._children[key].poll()
-        if code is not None and key in self._records:
-            detail = f"The job's supervisor exited with code {code} before it could start."
-            with suppress(OSError):  # it has no marker then, and is started anew
-                self._end_unstarted(self._records[key], Status(cause="launch_error", detail=detail))
-        return code is None
 
     def _end_unstarted(self, record: Record, status: Status) -> None:
         if record.mark_started(self._boot_id):

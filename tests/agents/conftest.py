@@ -1,5 +1,6 @@
 import secrets
 
+import psutil
 import pytest
 
 from agents.devices.simulated import SimulatedBackend
@@ -45,7 +46,14 @@ class Node:
         self.want(Assignment(key=key, stop=True))
 
     def supervisor(self, key):
-        return self.workers._children[key].pid
+        """The oldest of its name: a lease's guard is forked from it."""
+
+        def named():
+            everything = psutil.process_iter(["cmdline"])
+            return [p for p in everything if (p.info["cmdline"] or [])[-1:] == [folder]]
+
+        folder = str(self.folder / key)
+        return min(wait_for(named), key=lambda process: (process.create_time(), process.pid)).pid
 
     def report(self, key):
         return next(report for report in self.workers.reports() if report.key == key)

@@ -45,7 +45,7 @@ def test_a_lease_holds_without_agent_and_supervisor(node, blow):
     (node.folder / key / "terms.json").unlink()  # as good as waiting for its end
     wait_for(lambda: not any(map(is_alive, pids)))
     node.want(Assignment(key=key, lease_until=uptime_s() + 600))  # too late
-    os.kill(supervisor, signal.SIGCONT)
+    processes.signal_all([supervisor], signal.SIGCONT)
     assert len(pids) == 2
     assert node.ended(key).cause == ("lease" if blow == signal.SIGSTOP else "lost")
 
