@@ -11,7 +11,6 @@ from portal.accounting import report
 from portal.accounting.models import Spending
 from portal.accounts.models import Team, User
 from portal.compiled import compiled
-from portal.jobs.models import GpuClaim
 from portal.notices import services as notices
 from portal.wakeups import wake_scheduler
 
@@ -64,10 +63,8 @@ def count(now: datetime) -> None:
         return
     today = report.today(now)
     days = report.first_days(today.replace(day=1), today, "all")
-    limited = Q(**{f"{report.JOB}__team__monthly_budget__isnull": False})
-    limited |= Q(**{f"{report.JOB}__owner__monthly_budget__isnull": False})
     spent: dict[tuple[str, str], float] = defaultdict(float)
-    for line in report.lines(GpuClaim.objects.filter(limited), days, ("team", "user"), now):
+    for line in report.lines(_are_limited, days, ("team", "user"), now):
         for whose in line.names.items():
             spent[whose] += line.cost
     for holder in holders:
@@ -81,6 +78,10 @@ def count(now: datetime) -> None:
                 wake_scheduler()
             row.spent, row.told_percent = budget.spent, budget.level
             row.save()
+
+
+def _are_limited(job: str) -> Q:
+    return ~Q(**{f"{job}team__monthly_budget": None, f"{job}owner__monthly_budget": None})
 
 
 def _tell(budget: Budget) -> None:

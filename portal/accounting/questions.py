@@ -9,7 +9,6 @@ from rest_framework import serializers
 
 from portal.accounting import report
 from portal.accounts.models import User
-from portal.jobs.models import GpuClaim
 from portal.validation import StrictSerializer
 
 EARLIEST, LATEST = date(2000, 1, 1), date(2200, 1, 1)
@@ -47,11 +46,11 @@ class Question(StrictSerializer):
 
 def answer(user: User, asked: dict[str, Any]) -> list[report.Line]:
     """Only admins see other teams."""
-    claims = GpuClaim.objects.filter(
-        **{column: asked[group] for group, column in report.GROUPS.items() if asked[group]}
-    )
-    if not user.is_admin:
-        own = Q(**{f"{report.JOB}__team__in": user.own_teams})
-        claims = claims.filter(own | Q(**{f"{report.JOB}__owner": user}))
+
+    def whose(job: str) -> Q:
+        names = {f"{job}team__name": asked["team"], f"{job}owner__username": asked["user"]}
+        own = Q(**{f"{job}team__in": user.own_teams}) | Q(**{f"{job}owner": user})
+        return Q(**{k: name for k, name in names.items() if name}) & (Q() if user.is_admin else own)
+
     days = report.first_days(asked["since"], asked["until"], asked["period"])
-    return report.lines(claims, days, asked["by"], timezone.now())
+    return report.lines(whose, days, asked["by"], timezone.now(), asked["type"])

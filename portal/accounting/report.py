@@ -1,30 +1,32 @@
-"""GPU time by period. Claims are cut at the edges in whole microseconds, so none is lost."""
+"""GPU time, energy and cost by period."""
 
 from bisect import bisect_right
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from datetime import UTC, date, datetime, time, timedelta
-from zoneinfo import ZoneInfo
+from datetime import date, datetime, timedelta
 
-from django.db.models import Q, QuerySet, Sum
+from django.db.models import Q, Sum
 
+from portal.accounting import shares
+from portal.accounting.models import DaySum, Summed
+from portal.accounting.shares import Share
 from portal.inventory.models import ClusterOptions
 from portal.jobs.models import GpuClaim
 from portal.telemetry.efficiency import JOULES_A_KWH
-from portal.telemetry.models import Reading
 
 JOB = "worker__attempt__job"
 GROUPS = {"team": f"{JOB}__team__name", "user": f"{JOB}__owner__username", "type": "gpu__type"}
 PERIODS = ("day", "week", "month", "all")
-HOUR = timedelta(hours=1)
+HOUR_US = 3600 * 10**6
+_NAMES = {"team": "team__name", "user": "owner__username"}
+Whose = Callable[[str], Q]  # given what goes before a job's "team" and "owner" in a lookup
 
 
 @dataclass
 class Line:
     period: date  # its first day
     names: dict[str, str]  # by group
-    held: timedelta = timedelta()
+    held_us: int = 0
     cost: float = 0.0
     sampled_s: float = 0.0
     used_s: float = 0.0
@@ -32,7 +34,7 @@ class Line:
 
     @property
     def held_gpu_hours(self) -> float:
-        return self.held / HOUR
+        return self.held_us / HOUR_US
 
     @property
     def used_gpu_hours(self) -> float | None:
@@ -48,51 +50,49 @@ class Line:
 
 
 def lines(
-    claims: QuerySet[GpuClaim], days: Sequence[date], by: Sequence[str], now: datetime
+    whose: Whose, days: Sequence[date], by: Sequence[str], now: datetime, gpu_type: str = ""
 ) -> list[Line]:
     """`days` begin the periods, in the cluster's zone. The last one only ends the last period."""
-    options, columns = ClusterOptions.current(), [GROUPS[group] for group in by]
-    edges = [midnight(day, options.zone) for day in days]
+    options, people = ClusterOptions.current(), [group for group in by if group != "type"]
     found: dict[tuple[int, tuple[str, ...]], Line] = {}
-
-    def line(period: int, names: Sequence[str]) -> Line:
-        if (key := (period, tuple(names))) not in found:
-            found[key] = Line(days[period], dict(zip(by, names, strict=True)))
-        return found[key]
-
-    held: dict[tuple[int, str, tuple[str, ...]], timedelta] = defaultdict(timedelta)
-    there = claims.filter(Q(closed_at=None) | Q(closed_at__gt=edges[0]), started_at__lt=edges[-1])
-    rows = there.order_by().values_list("started_at", "ended_at", "gpu__type", *columns)
-    for start, end, kind, *names in rows.iterator(5000):
-        for period, span in _cut(start, end or now, edges):
-            held[period, kind, tuple(names)] += span
-    for (period, kind, whose), span in held.items():
-        line(period, whose).held += span
-        line(period, whose).cost += span / HOUR * options.price(kind)
-
-    readings = Reading.objects.filter(claim__in=there, day__gte=days[0], day__lt=days[-1])
-    sums = readings.values_list("day", *(f"claim__{column}" for column in columns))
-    for day, *names, sampled_s, used_s, energy_j in sums.annotate(
-        Sum("sampled_s"), Sum("used_s"), Sum("energy_j")
-    ):
-        total = line(bisect_right(days, day) - 1, names)
-        total.sampled_s, total.used_s = total.sampled_s + sampled_s, total.used_s + used_s
-        if energy_j is not None:
-            total.energy_j = (total.energy_j or 0) + energy_j
+    for share in _shares(whose, days, [_NAMES[group] for group in people], options, now):
+        names = dict(zip(("type", *people), share.key, strict=True))
+        if gpu_type in ("", names["type"]):
+            key = bisect_right(days, share.day) - 1, tuple(names[group] for group in by)
+            if key not in found:
+                found[key] = Line(days[key[0]], {group: names[group] for group in by})
+            shares.add_to(found[key], share)
+            found[key].cost += share.held_us / HOUR_US * options.price(names["type"])
     return [found[key] for key in sorted(found)]
 
 
-def _cut(start: datetime, end: datetime, edges: list[datetime]) -> Iterator[tuple[int, timedelta]]:
-    for period in range(max(bisect_right(edges, start) - 1, 0), len(edges) - 1):
-        span = min(end, edges[period + 1]) - max(start, edges[period])
-        if span <= timedelta():
-            return
-        yield period, span
+def totals(parts: Iterable[Line]) -> list[Line]:
+    """Over all of their periods."""
+    found: dict[object, Line] = {}
+    for part in parts:
+        total = found.setdefault(tuple(part.names.values()), Line(part.period, part.names))
+        figures = part.held_us, part.sampled_s, part.used_s, part.energy_j
+        shares.add_to(total, Share(part.period, (), *figures))
+        total.cost += part.cost
+    return list(found.values())
 
 
-def midnight(day: date, zone: ZoneInfo) -> datetime:
-    """In UTC, since Python subtracts two times of one zone as if its clocks never changed."""
-    return datetime.combine(day, time(), zone).astimezone(UTC)
+def _shares(
+    whose: Whose, days: Sequence[date], columns: list[str], options: ClusterOptions, now: datetime
+) -> Iterator[Share]:
+    """From the days' sums, and from the claims that are not in them yet."""
+    start, end = (shares.midnight(day, options.zone) for day in (days[0], days[-1]))
+    marks = Summed.objects.filter(time_zone=options.time_zone).values_list("through", flat=True)
+    sums = DaySum.objects.filter(whose(""), day__gte=days[0], day__lt=days[-1])
+    grouped = sums.values_list("day", "gpu_type", *columns).annotate(Sum("held_us"), *shares.SUMS)
+    through, rows = None, []
+    while through != (through := marks.first()):  # until no batch was added in between
+        rows = list(grouped.all()) if through else []
+    for day, *key, held_us, sampled_s, used_s, energy_j in rows:
+        yield Share(day, tuple(key), held_us, sampled_s, used_s, energy_j)
+    is_later = Q(ended_at=None) | Q(closed_at__gt=max(start, through or start))
+    claims = GpuClaim.objects.filter(is_later, whose(f"{JOB}__"), started_at__lt=end)
+    yield from shares.of_claims(claims, [f"{JOB}__{c}" for c in columns], days, options.zone, now)
 
 
 def first_days(since: date, until: date, period: str) -> list[date]:

@@ -6,7 +6,7 @@ from django.core.cache import cache
 from django.utils import timezone
 
 from portal import celery, locks, wakeups
-from portal.accounting import budgets, pruning
+from portal.accounting import budgets, pruning, summing
 from portal.background import Chore
 from portal.celery import app
 from portal.control import extensions, overview, tick
@@ -46,10 +46,10 @@ def publish() -> None:
             overview.publish()
 
 
-@app.task(name=celery.ROLL_UP)
 def roll_up() -> None:
     nodes = Node.objects.filter(retired_at=None).values_list("pk", flat=True)
     history.roll_up([history.CLUSTER, *map(history.node_source, nodes)], time.time())
+    summing.catch_up(timezone.now())
 
 
 def watch() -> None:
@@ -73,6 +73,7 @@ def prune() -> None:
     pruning.prune(timezone.now())
 
 
+_rolling_up = Chore("roll-up", roll_up)
 _watching = Chore("watch", watch)
 _pruning = Chore(pruning.LOCK, prune, lambda: cache.add("pruned", True, PRUNE_EVERY_S))
 
@@ -81,3 +82,8 @@ _pruning = Chore(pruning.LOCK, prune, lambda: cache.add("pruned", True, PRUNE_EV
 def start_watching() -> None:
     _watching.start()
     _pruning.start()
+
+
+@app.task(name=celery.ROLL_UP)
+def start_rolling_up() -> None:
+    _rolling_up.start()

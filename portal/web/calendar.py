@@ -14,7 +14,7 @@ from django.utils import timezone
 from django.views.decorators.http import require_POST
 
 from agents.injob import hostlist
-from portal.accounting.report import midnight
+from portal.accounting.shares import midnight
 from portal.accounts.models import Team
 from portal.inventory import queries as inventory
 from portal.inventory.models import ClusterOptions

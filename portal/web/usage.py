@@ -38,11 +38,11 @@ def page(request: SignedIn) -> HttpResponse:
             asked = question.validated_data
             shown = {name: asked[name] for name in form.fields} | {"by": asked["by"][0]}
             form = QuestionForm(initial=shown)
-            totals = questions.answer(request.user, asked | {"period": "all"})
+            lines = questions.answer(request.user, asked)
             context = {
                 "group": shown["by"],
-                "totals": sorted(totals, key=lambda line: -line.held),
-                "bars": _bars(questions.answer(request.user, asked), shown["by"]),
+                "totals": sorted(report.totals(lines), key=lambda line: -line.held_us),
+                "bars": _bars(lines, shown["by"]),
                 "query": urlencode(shown),
             }
     context |= {"form": form, "charts": CHARTS, "options": ClusterOptions.current()}
@@ -54,7 +54,7 @@ def _bars(lines: list[report.Line], group: str) -> dict[str, dict[str, dict[str,
     """By chart, name and period. The smallest are drawn together."""
     held = Counter[str]()
     for line in lines:
-        held[line.names[group]] += round(line.held.total_seconds())
+        held[line.names[group]] += line.held_us
     names = [name for name, _ in held.most_common(MOST_SERIES)]
     names += ["all others"] if len(held) > MOST_SERIES else []
     bars: dict[str, dict[str, dict[str, float]]] = {c: {n: {} for n in names} for c in CHARTS}

@@ -5,11 +5,13 @@ import os
 from datetime import UTC, date, datetime, timedelta
 
 import pytest
+from django.db.models import Q
 from django.utils import timezone
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from portal.accounting import budgets, pruning, report
+from portal.accounting import budgets, pruning, report, summing
+from portal.accounting.models import Summed
 from portal.accounts.models import Team, User
 from portal.inventory import options
 from portal.jobs import snapshots
@@ -135,16 +137,43 @@ def test_the_accounts_equal_the_sum_of_the_claims_exactly(lab):
         st.sampled_from(["UTC", "America/Santiago", "Australia/Lord_Howe", "Asia/Kathmandu"]),
         st.sampled_from(report.PERIODS),
         st.lists(st.sampled_from(list(report.GROUPS)), unique=True),
+        st.lists(MOMENTS, max_size=2),
+        st.booleans(),
     )
-    def holds(spans, zone, period, by):
-        options.change(time_zone=zone)
+    def holds(spans, zone, period, by, summed_at, zone_changes):
+        options.change(time_zone="Asia/Tokyo" if zone_changes else zone)
         move_claims(spans)
+        Summed.objects.all().delete()
+        for at in summed_at:
+            summing.catch_up(at)
+        options.change(time_zone=zone)
         days = report.first_days(date(2025, 1, 1), date(2025, 12, 31), period)
-        lines = report.lines(GpuClaim.objects.all(), days, by, timezone.now())
+        lines = report.lines(lambda _: Q(), days, by, timezone.now())
         total = sum((end - start for start, end in spans), timedelta())
-        assert sum((line.held for line in lines), timedelta()) == total
+        assert timedelta(microseconds=sum(line.held_us for line in lines)) == total
 
     holds()
+
+
+def test_a_report_is_the_same_before_and_after_its_claims_are_summed(lab, monkeypatch):
+    monkeypatch.setattr(summing, "BATCH", 1)
+    agent = lab.agent()
+    for user in (lab.owner, lab.outsider, lab.owner):
+        agent.start(job := lab.submit(user, gpus=2))
+        agent.sample(100)
+        agent.end(job)
+
+    def answers():
+        asked = [{"by": "user,type"}, {"period": "day", "user": "owner"}, {"type": "v100"}]
+        apis = lab.api(), lab.api(lab.admin)
+        found = [api.get("/api/v1/accounting/", each).json() for api in apis for each in asked]
+        return [line for answer in found for line in answer["results"]]
+
+    before = answers()
+    summing.catch_up(timezone.now() + timedelta(hours=1))
+    GpuClaim.objects.all().delete()
+    assert len(before) >= 5
+    assert answers() == [pytest.approx(line) for line in before]
 
 
 def test_the_csv_has_every_attempt_is_safe_and_shows_only_ones_own_teams(lab):

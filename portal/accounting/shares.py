@@ -1,0 +1,66 @@
+"""Cut claims at the edges of periods, in whole microseconds, so that no time is lost."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from datetime import UTC, date, datetime, time, timedelta
+from typing import Any, NamedTuple
+from zoneinfo import ZoneInfo
+
+from django.db.models import QuerySet, Sum
+
+from portal.jobs.models import GpuClaim
+from portal.telemetry.models import Reading
+
+MICROSECOND = timedelta(microseconds=1)
+SUMS = Sum("sampled_s"), Sum("used_s"), Sum("energy_j")
+
+
+class Share(NamedTuple):
+    day: date  # any of its period
+    key: tuple[Any, ...]  # the GPU type, then the columns asked for
+    held_us: int = 0
+    sampled_s: float = 0.0
+    used_s: float = 0.0
+    energy_j: float | None = None
+
+
+def of_claims(
+    claims: QuerySet[GpuClaim],
+    columns: Sequence[str],
+    days: Sequence[date],
+    zone: ZoneInfo,
+    now: datetime,
+) -> Iterator[Share]:
+    """`days` begin the periods. The last one only ends the last period."""
+    edges, columns = [midnight(day, zone) for day in days], ["gpu__type", *columns]
+    held: dict[tuple[int, tuple[Any, ...]], timedelta] = defaultdict(timedelta)
+    for row in claims.order_by().values_list("started_at", "ended_at", *columns).iterator(5000):
+        for period, span in _cut(row[0], row[1] or now, edges):
+            held[period, row[2:]] += span
+    for (period, key), span in held.items():
+        yield Share(days[period], key, span // MICROSECOND)
+    readings = Reading.objects.filter(claim__in=claims, day__gte=days[0], day__lt=days[-1])
+    for row in readings.values_list("day", *(f"claim__{c}" for c in columns)).annotate(*SUMS):
+        yield Share(row[0], row[1 : -len(SUMS)], 0, *row[-len(SUMS) :])
+
+
+def _cut(start: datetime, end: datetime, edges: list[datetime]) -> Iterator[tuple[int, timedelta]]:
+    for period in range(max(bisect_right(edges, start) - 1, 0), len(edges) - 1):
+        span = min(end, edges[period + 1]) - max(start, edges[period])
+        if span <= timedelta():
+            return
+        yield period, span
+
+
+def midnight(day: date, zone: ZoneInfo) -> datetime:
+    """In UTC, since Python subtracts two times of one zone as if its clocks never changed."""
+    return datetime.combine(day, time(), zone).astimezone(UTC)
+
+
+def add_to(total: Any, share: Share) -> None:
+    total.held_us += share.held_us
+    total.sampled_s += share.sampled_s
+    total.used_s += share.used_s
+    if share.energy_j is not None:
+        total.energy_j = (total.energy_j or 0) + share.energy_j
