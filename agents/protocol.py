@@ -239,5 +239,6 @@ class Desired(Message):
     acknowledged: int
     workers: tuple[Assignment, ...] = ()
     forget: tuple[Key, ...] = ()  # the portal holds their exits and logs
+    log_pause_s: float = 0.0  # between uploads of running jobs' logs, on a large cluster
     log_offsets: dict[Key, int] = Field(default_factory=dict)
     output_offsets: dict[Key, int] = Field(default_factory=dict)

@@ -166,6 +166,7 @@ def database(folder: Path) -> dict[str, Any]:
     return {
         "ENGINE": "django.db.backends.sqlite3",
         "NAME": folder / "gpuyard.sqlite3",
+        "CONN_MAX_AGE": None,  # each thread of a pool keeps its own
         "OPTIONS": {
             # Without IMMEDIATE, a transaction that reads first fails instead of waiting.
             "transaction_mode": "IMMEDIATE",

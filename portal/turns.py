@@ -10,9 +10,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from asgiref.sync import sync_to_async
-from django.db import close_old_connections
-
 from portal import callers
 from portal.guards import Event, Receive, Send
 
@@ -112,9 +109,6 @@ class _Turn:
         if event["type"] == "http.response.start":
             headers = {name.lower(): value for name, value in event["headers"]}
             is_download = headers.get(b"content-type") == b"application/octet-stream"
-            if is_download or int(headers.get(b"content-length", 0)) > LARGE_BYTES:
-                # Django keeps the request's connection until the reader has the last byte.
-                await sync_to_async(close_old_connections)()
             if is_download:  # it holds one piece in memory, and not the whole answer
                 self._end()
         if not self._has_stalled:

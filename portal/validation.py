@@ -1,7 +1,9 @@
 """What every validation shares."""
 
+import threading
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
+from functools import cached_property
 from typing import Any
 
 from rest_framework import serializers
@@ -28,6 +30,24 @@ class StrictSerializer(serializers.Serializer[Any]):
         if isinstance(data, Mapping):
             refuse_unknown(data, self.fields)
         return super().to_internal_value(data)
+
+
+class ReusedFields(serializers.Serializer[Any]):
+    """Each thread makes the fields once, since that takes longer than using them.
+
+    So a thread must be done with one such serializer before it uses another of the same class.
+    """
+
+    _kept = threading.local()
+
+    @cached_property
+    def fields(self) -> Any:
+        kept = vars(self._kept)
+        if (name := type(self).__qualname__) not in kept:
+            kept[name] = super().fields
+        for field in kept[name].values():
+            field.parent = self
+        return kept[name]
 
 
 def messages(detail: object) -> list[str]:

@@ -7,6 +7,7 @@ from django.core.validators import MaxValueValidator, MinValueValidator, RegexVa
 from django.db import models
 from django.utils import timezone
 
+from portal.compiled import compiled
 from scheduler import model
 
 MAX_GPUS = 1_000_000
@@ -183,7 +184,12 @@ class User(AbstractUser, Limits):
     @cached_property
     def own_teams(self) -> list[Team]:
         """In the order joined. The first is the default for their jobs."""
-        return [m.team for m in self.memberships.select_related("team").order_by("id")]
+        return _teams_of(self.pk)
+
+
+@compiled
+def _teams_of(user: int) -> models.QuerySet[Team]:
+    return Team.objects.filter(memberships__user=user).order_by("memberships__id")
 
 
 class Membership(models.Model):

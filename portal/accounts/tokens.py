@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 
 from django.contrib.auth.tokens import PasswordResetTokenGenerator
 from django.db import transaction
+from django.db.models import QuerySet
 from django.urls import reverse
 from django.utils import timezone
 from django.utils.http import urlsafe_base64_encode
@@ -14,6 +15,7 @@ from rest_framework.exceptions import AuthenticationFailed, PermissionDenied, Va
 
 from portal.accounts.models import Scope, SignInWith, Token, User, full_scopes
 from portal.audit.services import record
+from portal.compiled import compiled
 
 NOTE_USE_EVERY = timedelta(minutes=5)
 
@@ -75,8 +77,7 @@ def revoke(token: Token) -> None:
 
 def admit(secret: str, needs: Scope) -> Token:
     """Raises REST framework's 401 or 403. Its `user` has only the rights that the token carries."""
-    tokens = Token.objects.filter(digest=digest(secret), user__is_active=True)
-    token = tokens.select_related("user").first()
+    token = next(iter(_with_digest(digest(secret))), None)
     if token is None:
         raise AuthenticationFailed(
             "This token is wrong or revoked. Make a new one on your account page."
@@ -96,6 +97,11 @@ def admit(secret: str, needs: Scope) -> Token:
     # So that every check of `is_admin`, wherever it is, heeds the scope.
     user.is_admin = user.is_admin and _allows(token, Scope.ADMIN)
     return token
+
+
+@compiled
+def _with_digest(wanted: str) -> QuerySet[Token]:
+    return Token.objects.filter(digest=wanted, user__is_active=True).select_related("user")
 
 
 def _allows(token: Token, scope: str) -> bool:

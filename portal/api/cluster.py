@@ -1,5 +1,8 @@
+from array import array
+from functools import partial
+
 from django.db.models import Q
-from django.http import HttpResponse
+from django.http.response import HttpResponseBase
 from django.utils import timezone
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
@@ -8,7 +11,7 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from portal.api.conventions import caller
-from portal.api.spreadsheet import as_csv
+from portal.api.spreadsheet import as_long_csv
 from portal.control import overview
 from portal.jobs.models import Attempt
 from portal.telemetry import usage
@@ -57,7 +60,7 @@ class UsageParameters(StrictSerializer):
 
 class UsageView(APIView):
     @extend_schema(parameters=[UsageParameters], responses={(200, "text/csv"): str})
-    def get(self, request: Request) -> HttpResponse:
+    def get(self, request: Request) -> HttpResponseBase:
         """One row an attempt. Only admins see other teams' rows."""
         user, wanted = caller(request), parameters(UsageParameters, request)
         lookups = {"since": "placed_at__gte", "until": "placed_at__lt"}
@@ -67,4 +70,5 @@ class UsageView(APIView):
         )
         if not user.is_admin:
             attempts = attempts.filter(Q(job__team__in=user.own_teams) | Q(job__owner=user))
-        return as_csv("usage.csv", usage.COLUMNS, usage.rows(attempts, timezone.now()))
+        pks, now = array("q", attempts.values_list("pk", flat=True).iterator()), timezone.now()
+        return as_long_csv("usage.csv", usage.COLUMNS, pks, partial(usage.rows, now=now))

@@ -11,6 +11,7 @@ from rest_framework.renderers import BaseRenderer
 from rest_framework.request import Request
 
 from portal.accounts.models import User
+from portal.paging import Pages
 from portal.validation import refuse_unknown
 
 
@@ -44,6 +45,7 @@ class Negotiation(negotiation.DefaultContentNegotiation):
 
 
 class Pagination(pagination.PageNumberPagination):
+    django_paginator_class = Pages
     page_size = 100
     page_size_query_param = "page_size"
     max_page_size = 1000

@@ -58,15 +58,18 @@ class _Upload:
 class Intake:
     def __init__(self) -> None:
         self._uploads: dict[str, _Upload] = {}
+        self._ends: dict[str, int] = {}  # of the stored logs, as last looked up
         self._rests_until, self._is_failing = float("-inf"), False
 
     def expect(self, owners: Mapping[str, int]) -> None:
         """The node's open workers, by key."""
         self._uploads = {k: self._uploads.get(k) or _Upload(owner) for k, owner in owners.items()}
+        self._ends = {}
 
     def store(self, report: Report) -> None:
         try:
             for chunk in (chunk for chunk in report.logs if chunk.key in self._uploads):
+                self._ends.pop(chunk.key, None)
                 log_of(chunk.key).append(chunk.offset, chunk.data, settings.LOG_CAP_BYTES)
                 self._uploads[chunk.key].note(len(chunk.data))
                 self._is_failing = False
@@ -81,7 +84,9 @@ class Intake:
         """An ended worker's log is not held back: it is capped, and GPUs wait for it."""
         ended = {worker.key for worker in reported if worker.ended_at}
         wanted = (key for key, it in self._uploads.items() if key in ended or not it.must_wait)
-        return {} if self._is_resting() else {key: log_of(key).end() for key in wanted}
+        unknown = self._uploads.keys() - (self._ends.keys() - ended)
+        self._ends |= {key: log_of(key).end() for key in unknown}
+        return {} if self._is_resting() else {key: self._ends[key] for key in wanted}
 
     def output_offsets(self, reported: Iterable[WorkerReport]) -> dict[str, int]:
         wanted = (w.key for w in reported if w.outputs_end and w.key in self._uploads)

@@ -1,25 +1,27 @@
 """What an agent is told to run."""
 
 from django.conf import settings
+from django.db.models import QuerySet
 from django.utils.crypto import salted_hmac
 
 from agents import protocol
 from agents.injob.conventions import file_name
 from agents.protocol import Assignment, Launch
+from portal.compiled import compiled
 from portal.control import rendezvous
 from portal.inventory.models import ClusterOptions
 from portal.jobs import sweeps
-from portal.jobs.models import Worker
+from portal.jobs.models import GpuClaim, Job, Worker
 from portal.slurm import batch as slurm
 
 
-def assignment(worker: Worker) -> Assignment:
+def assignment(worker: Worker, before: Assignment | None = None) -> Assignment:
     attempt = worker.attempt
     asked = attempt.job.resources
     is_warned = attempt.preempted_because and not worker.released_at
     return Assignment(
         key=worker.key,
-        launch=None if worker.started_at else _launch(worker),
+        launch=None if worker.started_at else (before and before.launch) or _launch(worker),
         stop=bool(attempt.stop_requested_at or worker.released_at),
         warn_for_s=attempt.warning_s(attempt.job) if is_warned else 0.0,
         time_limit_s=asked.time_limit_s if asked.extended_s else None,
@@ -27,8 +29,9 @@ def assignment(worker: Worker) -> Assignment:
 
 
 def _launch(worker: Worker) -> Launch:
-    attempt, job = worker.attempt, worker.attempt.job
-    payload, gang = job.payload, list(attempt.workers.select_related("node"))
+    attempt = worker.attempt
+    (attempt.job,) = (job,) = _whole_job(attempt.job_id)
+    payload, gang = job.payload, workers_of(attempt.pk)
     env, batch = payload.env | sweeps.variables(job), None
     if script := payload.batch:
         env = script.inherited | env | _slurm_variables(worker, gang, script)
@@ -43,7 +46,7 @@ def _launch(worker: Worker) -> Launch:
         env=env,
         workdir=payload.workdir or "",
         account=job.owner.unix_account,
-        gpus=tuple(worker.claims.values_list("gpu__uuid", flat=True)),
+        gpus=tuple(_gpus(worker.pk)),
         cpus=worker.cpus,
         memory_mib=worker.memory_mib,
         time_limit_s=job.resources.time_limit_s,
@@ -66,6 +69,21 @@ def _launch(worker: Worker) -> Launch:
         is_leased=bool(job.resources.lease_s),
         meters_cpu=job.resources.interactive and not job.resources.gpu_counts[0],
     )
+
+
+@compiled
+def _whole_job(pk: int) -> QuerySet[Job]:
+    return Job.objects.filter(pk=pk).select_related("owner")
+
+
+@compiled
+def _gpus(worker: int) -> QuerySet[GpuClaim, str]:
+    return GpuClaim.objects.filter(worker=worker).values_list("gpu__uuid", flat=True)
+
+
+@compiled
+def workers_of(attempt: int) -> QuerySet[Worker]:
+    return Worker.objects.filter(attempt=attempt).select_related("node")
 
 
 def _container(image: str) -> protocol.Container:

@@ -1,33 +1,32 @@
 """One agent's session: store what it observed, and tell it what should run."""
 
-import logging
 import time
 from datetime import UTC, datetime
+from operator import attrgetter
 
-from django.conf import settings
 from django.db import transaction
-from django.db.models import F
+from django.db.models import F, Q, QuerySet
 from django.utils import timezone
 
-from agents.logs import UNCAPPED
-from agents.protocol import Assignment, Desired, Progress, Report, Sample, WorkerReport
+from agents.protocol import Assignment, Desired, Progress, Report, WorkerReport
+from portal.compiled import compiled
 from portal.control import launches, leases
+from portal.control.intake import QUIET_BYTES, Intake
+from portal.control.sampling import Sampling
 from portal.health import faults
-from portal.health.inspector import Inspector
 from portal.inventory import services as inventory
-from portal.inventory.models import ClusterOptions, Gpu, Node
-from portal.jobs.models import GpuClaim, Worker
+from portal.inventory.models import Node
+from portal.jobs.models import Worker
 from portal.speeds import recording
-from portal.telemetry import cpu, live
+from portal.telemetry import cpu
 from portal.telemetry.logs import log_of, outputs_of
-from portal.telemetry.meter import Meter
 from portal.wakeups import wake_scheduler
-
-logger = logging.getLogger(__name__)
 
 REREAD_AFTER_S = 5.0  # in case a hint was lost
 CLOCK_TOLERANCE_S = 2.0
 PROGRESS_EVERY_S = 60.0
+_UNSTARTED = WorkerReport(key="0" * 32)
+_facts = attrgetter(*WorkerReport.model_fields.keys() - {"key", "log_end", "outputs_end"})
 
 
 class SupersededError(Exception):
@@ -41,18 +40,17 @@ class Session:
         self.node_id = node.pk
         with transaction.atomic():
             Node.objects.filter(pk=node.pk).update(epoch=F("epoch") + 1, connected_at=None)
-            self._node = Node.objects.filter(pk=node.pk, token_digest=node.token_digest)
-            self._node = self._node.filter(epoch=Node.objects.get(pk=node.pk).epoch)
+            epoch = Node.objects.values_list("epoch", flat=True).get(pk=node.pk)
+        self._identity = node.pk, node.token_digest or "", epoch
         self._sequence = 0
         self._open: dict[str, Assignment] = {}  # the node's workers that have not ended
         self._stored: dict[str, WorkerReport] = {}
         self._reported: tuple[WorkerReport, ...] = ()
         self._ranks: dict[str, tuple[int, int]] = {}  # with their attempts
         self._progress: dict[str, tuple[Progress, float, float]] = {}  # stored; first and last when
-        self._gpus: dict[str, Gpu] = {}
-        self._claims: dict[str, tuple[int, datetime]] = {}  # with their starts, by GPU
-        self._options = ClusterOptions()
-        self._meter, self._inspector = Meter(node.pk), Inspector()
+        self._intake = Intake()
+        self._sampling = Sampling(node.pk)
+        self.reread_after_s = REREAD_AFTER_S
         self._read_at = float("-inf")
         self._leases = leases.Renewals()
         self._uptime_s: float | None = None
@@ -62,20 +60,30 @@ class Session:
             return self._desired()
         self._sequence, self._reported = report.sequence, report.workers
         self._uptime_s = report.uptime_s
-        if time.monotonic() - self._read_at > REREAD_AFTER_S:
+        if time.monotonic() - self._read_at > self.reread_after_s:
             self._reread()
-        self._store_logs(report)
+        self._intake.store(report)
         self._store_progress(report)
         cpu.record({key: used_s for key, used_s in report.cpu_s.items() if key in self._open})
         news = [seen for worker in report.workers if (seen := self._news_of(worker))]
         if any(seen.ended_at for seen in news):
-            self._meter.store()
+            self._sampling.meter.store()
         if news or report.inventory:
             self._store(report, news)
             self._reread()
         if report.samples is not None:
-            self._take_samples({k: v for k, v in report.samples.items() if k in self._gpus})
+            self._sampling.take(report.samples)
         return self._desired()
+
+    def is_routine(self, report: Report) -> bool:
+        """Nothing waits for it, and it is quick to take in."""
+        if (
+            report.inventory
+            or report.outputs
+            or sum(len(c.data) for c in report.logs) > QUIET_BYTES
+        ):
+            return False
+        return not any(self._differs(w) for w in report.workers if w.key in self._open)
 
     def refresh(self) -> Desired | None:
         """None until the agent has reported, since it may not know its GPUs yet."""
@@ -83,25 +91,8 @@ class Session:
         return self._desired() if self._sequence else None
 
     def close(self) -> None:
-        self._node.update(connected_at=None)
-        self._meter.store()
-
-    def _take_samples(self, samples: dict[str, Sample]) -> None:
-        now = timezone.now()
-        live.record(self.node_id, samples, time.time())
-        self._meter.add(samples, self._claims, now, self._options)
-        self._inspector.inspect(self._gpus.values(), samples, self._claims, now, self._options)
-
-    def _store_logs(self, report: Report) -> None:
-        chunks = [(chunk, log_of, settings.LOG_CAP_BYTES) for chunk in report.logs]
-        for chunk, store, cap in chunks + [
-            (chunk, outputs_of, UNCAPPED) for chunk in report.outputs
-        ]:
-            if chunk.key in self._open:
-                try:
-                    store(chunk.key).append(chunk.offset, chunk.data, cap)
-                except OSError as error:  # the bytes wait on the node
-                    logger.error("Could not store a log: %s", error)
+        _own(*self._identity).update(connected_at=None)
+        self._sampling.meter.store()
 
     def _store_progress(self, report: Report) -> None:
         """Often while a worker is young, then seldom, and before its end is stored."""
@@ -119,14 +110,19 @@ class Session:
         """What is not stored yet. An exit counts only once log and outputs are safely here."""
         if worker.key not in self._open:
             return None
+        if worker.ended_at is not None and not self._has_all_of(worker):
+            worker = worker.model_copy(update={"ended_at": None})
+        return worker if self._differs(worker) else None
+
+    def _differs(self, worker: WorkerReport) -> bool:
+        return _facts(worker) != _facts(self._stored.get(worker.key, _UNSTARTED))
+
+    def _has_all_of(self, worker: WorkerReport) -> bool:
         ends = {log_of(worker.key): worker.log_end, outputs_of(worker.key): worker.outputs_end}
-        complete = worker.ended_at is not None and all(log.end() >= at for log, at in ends.items())
-        seen = worker.model_copy(
-            update={"log_end": 0, "outputs_end": 0, **({} if complete else {"ended_at": None})}
-        )
-        for log in ends if complete else ():
-            log.sync()
-        return None if seen == self._stored.get(worker.key, WorkerReport(key=worker.key)) else seen
+        if is_whole := all(log.end() >= at for log, at in ends.items()):
+            for log in ends:
+                log.sync()
+        return is_whole
 
     def _store(self, report: Report, news: list[WorkerReport]) -> None:
         skew_s = time.time() - report.sent_at
@@ -136,7 +132,7 @@ class Session:
             return None if seconds is None else datetime.fromtimestamp(seconds + shift_s, UTC)
 
         with transaction.atomic():
-            node = self._node.select_for_update(no_key=True).first()
+            node = next(iter(_locked(*self._identity)), None)
             if node is None:
                 raise SupersededError
             if report.inventory:
@@ -157,40 +153,58 @@ class Session:
         self._stored.update({seen.key: seen for seen in news})
 
     def _reread(self) -> None:
-        node = self._node.first()
-        if node is None:
+        noted = _unknown_workers(*self._identity)
+        if not noted:
             raise SupersededError
-        workers = Worker.objects.filter(node=node, ended_at=None).select_related("attempt__job")
-        workers = workers.defer("attempt__job__stored_payload")
+        workers = _unended(self.node_id)
         self._leases.cover(workers)
-        self._open = {worker.key: launches.assignment(worker) for worker in workers}
+        self._open = {w.key: launches.assignment(w, self._open.get(w.key)) for w in workers}
+        self._intake.expect({worker.key: worker.attempt.job.owner_id for worker in workers})
         self._stored = {key: seen for key, seen in self._stored.items() if key in self._open}
         self._ranks = {worker.key: (worker.attempt_id, worker.rank) for worker in workers}
         self._progress = {key: seen for key, seen in self._progress.items() if key in self._open}
-        self._gpus = {gpu.uuid: gpu for gpu in node.gpus.all()}
-        claims = GpuClaim.objects.filter(worker__in=list(workers), ended_at=None)
-        rows = claims.values_list("gpu__uuid", "pk", "started_at")
-        self._claims = {uuid: (pk, started_at) for uuid, pk, started_at in rows}
-        self._options = ClusterOptions.current()
-        self._read_at = time.monotonic()
+        self._read_at, self._sampling.is_stale = time.monotonic(), True
         unknown = sum(
             not worker.ended_at and worker.key not in self._open for worker in self._reported
         )
-        if unknown != node.unknown_workers:
-            self._node.update(unknown_workers=unknown)
+        if [unknown] != noted:
+            _own(*self._identity).update(unknown_workers=unknown)
 
     def _desired(self) -> Desired:
         return Desired(
             acknowledged=self._sequence,
             workers=tuple(self._leases.added_to(self._open.values(), self._uptime_s)),
             forget=tuple(w.key for w in self._reported if w.ended_at and w.key not in self._open),
-            log_offsets={key: log_of(key).end() for key in self._open},
-            output_offsets={
-                w.key: outputs_of(w.key).end()
-                for w in self._reported
-                if w.outputs_end and w.key in self._open
-            },
+            log_offsets=self._intake.log_offsets(self._reported),
+            output_offsets=self._intake.output_offsets(self._reported),
         )
+
+
+def _own(pk: int, token_digest: str, epoch: int) -> QuerySet[Node]:
+    return Node.objects.filter(pk=pk, token_digest=token_digest, epoch=epoch)
+
+
+@compiled
+def _locked(pk: int, token_digest: str, epoch: int) -> QuerySet[Node]:
+    return _own(pk, token_digest, epoch).select_for_update(no_key=True)
+
+
+@compiled
+def _unknown_workers(pk: int, token_digest: str, epoch: int) -> QuerySet[Node, int]:
+    return _own(pk, token_digest, epoch).values_list("unknown_workers", flat=True)
+
+
+@compiled
+def _unended(node: int) -> QuerySet[Worker]:
+    workers = Worker.objects.filter(node=node, ended_at=None).select_related("attempt__job")
+    return workers.defer("attempt__job__stored_payload")
+
+
+@compiled
+def nodes_with_orders() -> QuerySet[Worker, int]:
+    """Those that have yet to start or stop something."""
+    awaited = Q(started_at=None) | ~Q(attempt__stop_requested_at=None) | ~Q(released_at=None)
+    return Worker.objects.filter(awaited, ended_at=None).order_by().values_list("node", flat=True)
 
 
 def note_heartbeats(node_ids: set[int]) -> None:

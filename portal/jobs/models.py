@@ -112,6 +112,8 @@ class Job(models.Model):
     ended_at = models.DateTimeField(null=True)
     not_before = models.DateTimeField(null=True)
 
+    is_new = False  # just submitted through this object, so it has no attempt and no estimate
+
     class Meta:
         ordering = ("-id",)
         indexes: ClassVar = [
@@ -157,6 +159,10 @@ class Job(models.Model):
     def parameters(self) -> dict[str, str]:
         """A task's point in its sweep's grid."""
         return dict(self.stored_payload.get("parameters", ()))
+
+    @property
+    def all_attempts(self) -> list["Attempt"]:
+        return [] if self.is_new else list(self.attempts.all())
 
     @property
     def has_ended(self) -> bool:

@@ -32,13 +32,11 @@ def submit(user: User, data: object, idempotency_key: str = "") -> Job:
             {"Idempotency-Key": [f"Use up to {MAX_KEY_LENGTH} printable characters."]}
         )
     digest = digest_of(data)
-    if earlier := _earlier(user, idempotency_key, digest):
-        return earlier
-    job = submission.check(user, data).job
-    job.idempotency_key, job.request_digest = idempotency_key, digest
-    job.hold, reason = dependencies.first_hold(job)
-    job.reason_code, job.reason_text = reason.code, reason.text
     try:
+        job = submission.check(user, data).job
+        job.idempotency_key, job.request_digest = idempotency_key, digest
+        job.hold, reason = dependencies.first_hold(job)
+        job.reason_code, job.reason_text = reason.code, reason.text
         with transaction.atomic():
             limits.check_queue(job, lock=True)
             interactive.check_limits(job, lock=True)
@@ -50,10 +48,11 @@ def submit(user: User, data: object, idempotency_key: str = "") -> Job:
                 job=job, at=job.submitted_at, state=job.state, text=f"Submitted by {user}."
             )
             wake_scheduler()
-    except (IntegrityError, ValidationError):  # a repeat may have filled the queue just now
+    except (IntegrityError, ValidationError):  # repeats are rare, so they are looked for last
         if earlier := _earlier(user, idempotency_key, digest):
             return earlier
         raise
+    job.is_new = True
     return job
 
 

@@ -102,8 +102,11 @@ class Payload:
         return hashlib.sha256(json.dumps([owner_id, what]).encode()).hexdigest()
 
 
+_NAMES = {kind: [f.name for f in fields(kind) if not f.metadata] for kind in (Resources, Payload)}
+
+
 def field_names(kind: type[Resources | Payload]) -> list[str]:
-    return [each.name for each in fields(kind) if not each.metadata]
+    return _NAMES[kind]
 
 
 def as_fields(half: Resources | Payload) -> dict[str, Any]:

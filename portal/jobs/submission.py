@@ -17,12 +17,16 @@ from portal.jobs.models import Job, Snapshot
 from portal.jobs.spec import Payload, Resources, field_names
 from portal.slurm.script import SBATCH
 from portal.slurm.translate import Translation, translate
-from portal.validation import messages
+from portal.validation import ReusedFields, messages
 from scheduler import admission, model
 from scheduler.cluster import index
 from scheduler.options import menu
 
 _BLANK_IS_NOT_GIVEN = ("name", "team", "workdir", "snapshot", "web_tool")
+
+
+class _Fields(ReusedFields, SubmissionSerializer):
+    pass
 
 
 class ScriptError(ValidationError):
@@ -60,7 +64,7 @@ def check(user: User, data: object) -> Checked:
 
 
 def _valid(data: object) -> dict[str, Any]:
-    serializer = SubmissionSerializer(data=data)
+    serializer = _Fields(data=data)
     serializer.is_valid(raise_exception=True)
     return dict(serializer.validated_data)
 
@@ -189,7 +193,7 @@ def _admit(job: Job) -> list[str]:
     """Warnings about GPU counts that could never run. If none could, that is an error."""
     owner, team = job.owner, job.team
     cluster = model.Snapshot(
-        nodes=inventory.for_scheduler(inventory.current_nodes()),
+        nodes=inventory.for_scheduler(inventory.recent_nodes()),
         teams={team.name: model.Team(max_gpus=team.max_gpus, max_by_type=team.max_by_type)},
         users={owner.username: model.User(max_by_type=owner.max_by_type)},
         user_caps={} if owner.max_gpus is None else {owner.username: owner.max_gpus},

@@ -1,8 +1,10 @@
 """The server's three parts. `up` runs them as threads; otherwise each is a process."""
 
+import gc
 import os
 import signal
 import socket
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -46,10 +48,21 @@ def serve_web(listener: socket.socket) -> None:
         log_config=None,
         access_log=False,  # paths may hold sign-in links
         ws_max_size=MAX_MESSAGE_BYTES,
+        ws_per_message_deflate=False,  # it would pack the same picture anew for each browser
         timeout_keep_alive=75,
         timeout_graceful_shutdown=3,
     )
+    config.load()
+    _tune_the_interpreter()
     uvicorn.Server(config).run([listener])
+
+
+def _tune_the_interpreter() -> None:
+    """Once the code is loaded."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000, 10, 10)  # a large cluster's tick makes that many objects in passing
+    sys.setswitchinterval(0.001)  # a thread waits so long for the interpreter after each query
 
 
 def worker(queues: Sequence[str]) -> Callable[[], None]:
@@ -66,6 +79,7 @@ def worker(queues: Sequence[str]) -> Callable[[], None]:
         without_gossip=True,
         without_heartbeat=True,
     )
+    _tune_the_interpreter()
     start: Callable[[], None] = controller.start
     return start
 

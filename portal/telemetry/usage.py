@@ -1,7 +1,7 @@
 """GPU time, always derived from claims."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any
@@ -80,11 +80,10 @@ def _add(
         totals[team, user] += price(kind) * fairshare.decayed_seconds(*times, policy)
 
 
-def rows(attempts: QuerySet[Attempt], now: datetime) -> Iterator[tuple[object, ...]]:
+def rows(pks: Sequence[int], now: datetime) -> Iterator[tuple[object, ...]]:
     """One for each attempt, under COLUMNS."""
-    for attempt in attempts.select_related("job__owner", "job__team").prefetch_related(
-        "workers__claims__gpu"
-    ):
+    attempts = Attempt.objects.filter(pk__in=list(pks)).select_related("job__owner", "job__team")
+    for attempt in attempts.defer("job__stored_payload").prefetch_related("workers__claims__gpu"):
         job, asked = attempt.job, attempt.job.resources
         claims = [claim for worker in attempt.workers.all() for claim in worker.claims.all()]
         held = sum(((claim.ended_at or now) - claim.started_at for claim in claims), timedelta())

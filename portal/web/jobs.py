@@ -1,6 +1,5 @@
 from typing import Any
 
-from django.core.paginator import Paginator
 from django.db.models import QuerySet
 from django.http import Http404, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
@@ -11,6 +10,7 @@ from portal.forecast import advice, estimates
 from portal.health import idling
 from portal.jobs import access, queries, services, submission, sweeps
 from portal.jobs.models import Job, State
+from portal.paging import Pages
 from portal.speeds import summary
 from portal.telemetry import efficiency, logs, outputs
 from portal.web import sweep
@@ -60,7 +60,7 @@ def queue(request: SignedIn) -> HttpResponse:
 
 def _page(request: SignedIn, jobs: QuerySet[Job]) -> Any:
     jobs = jobs.select_related("owner", "team").defer("stored_payload")
-    return Paginator(jobs, PAGE_SIZE).get_page(request.GET.get("page"))
+    return Pages(jobs, PAGE_SIZE).get_page(request.GET.get("page"))
 
 
 def submit(request: SignedIn, pk: int | None = None) -> HttpResponse:

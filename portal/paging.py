@@ -1,0 +1,40 @@
+"""Pages of a list that may hold a million rows, which take a while to count."""
+
+import hashlib
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from django.core.cache import cache
+from django.core.exceptions import EmptyResultSet
+from django.core.paginator import Paginator
+from django.db.models import QuerySet
+
+EXACT_UP_TO = 20_000
+KEEP_S = 300
+
+
+class Pages(Paginator[Any]):
+    """A longer list's count may be KEEP_S old; but not in its second half, where it ends."""
+
+    def validate_number(self, number: Any) -> int:
+        with suppress(TypeError, ValueError):
+            is_late = int(number) * self.per_page > self.count / 2
+            if is_late and self.count > EXACT_UP_TO and isinstance(self.object_list, QuerySet):
+                vars(self).pop("num_pages", None)
+                vars(self)["count"] = self.object_list.count()
+        return super().validate_number(number)
+
+    @cached_property
+    def count(self) -> int:
+        if not isinstance(self.object_list, QuerySet):
+            return len(self.object_list)
+        rows = self.object_list.order_by().values("pk")
+        try:
+            asked = repr(rows.query.sql_with_params())
+        except EmptyResultSet:
+            return 0
+        key = f"count:{hashlib.sha256(asked.encode()).hexdigest()}"
+        if not (count := cache.get(key)) and (count := rows.count()) > EXACT_UP_TO:
+            cache.set(key, count, KEEP_S)
+        return int(count)
