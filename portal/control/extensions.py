@@ -120,6 +120,8 @@ def _check(job: Job, limit_s: int, force: bool) -> None:
     if limit_s < old_s:
         raise _refusal(f"Its limit is {format_duration(old_s)} already, and cannot be lowered.")
     for worker in workers:
+        if worker.node.bridge_id:
+            raise _refusal("Slurm keeps its time limit. Slurm's admins raise it with scontrol.")
         if not worker.time_limit_s or protocol.EXTENSIONS not in worker.node.features:
             text = f"An older agent started it on {worker.node}, which cannot change a time limit."
             raise _refusal(f"{text} An admin upgrades that agent, for later jobs.")
