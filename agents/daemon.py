@@ -23,6 +23,7 @@ from agents.streams import Streams
 from agents.workers import Workers
 
 LOG_POLL_S = 0.2
+DISK_FULL = "Its agent's disk is full. Jobs wait to start, and pause if they write much output."
 
 
 @dataclass(frozen=True)
@@ -148,7 +149,7 @@ class Agent:
             enforced=self._enforced,
             devices=self._reading.devices,
             driver=self._reading.driver,
-            problem=self._reading.problem,
+            problem=self._reading.problem or (DISK_FULL if self._workers.is_disk_full() else ""),
             ephemeral_ports=host.ephemeral_ports(),
             busy_ports=host.busy_ports(),
             features=settings.rules.features,

@@ -12,6 +12,7 @@ from rest_framework.exceptions import APIException, NotFound, PermissionDenied
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from portal.api import job_pages
 from portal.api.conventions import AdminsOnly, caller
 from portal.api.efficiency import EfficiencySerializer
 from portal.api.files import OutputSerializer, SnapshotSerializer, download
@@ -178,6 +179,9 @@ class JobViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, viewsets.Gene
 
     def get_queryset(self) -> QuerySet[Job]:
         return queries.with_placements().select_related("estimate")
+
+    def list(self, request: Request, *args: Any, **kwargs: Any) -> Any:
+        return job_pages.respond(self)
 
     @extend_schema(
         request=SubmissionSerializer,

@@ -1,0 +1,65 @@
+"""A page of jobs in bounded memory. Each may hold a script of 1 MiB, and a page 1,000 jobs."""
+
+from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import Any
+
+from django.db.models import Case, F, JSONField, TextField, Value, When
+from django.db.models.functions import Cast, Coalesce, Length
+from django.http import HttpResponseBase, StreamingHttpResponse
+from rest_framework.generics import GenericAPIView
+from rest_framework.renderers import JSONRenderer
+
+from portal.api.conventions import caller
+from portal.jobs import access
+from portal.jobs.models import Job
+from portal.sockets import in_thread
+
+BATCH_CHARACTERS = 4 << 20
+
+
+def respond(view: GenericAPIView[Job]) -> HttpResponseBase:
+    """An ordinary page is one batch. A larger one is sent as it is read."""
+    listed = view.filter_queryset(Job.objects.only("owner", "team", "share_with_team"))
+    page = view.paginate_queryset(listed) or []
+    inside = [job.pk for job in page if access.may_look_inside(caller(view.request), job)]
+    batches = list(_batches([job.pk for job in page], inside))
+
+    def shown(batch: Sequence[int]) -> Any:
+        visible = Case(When(pk__in=inside, then=F("stored_payload")), output_field=JSONField())
+        rows = view.get_queryset().filter(pk__in=batch).defer("stored_payload")
+        jobs: list[Any] = list(rows.annotate(visible=visible))
+        for job in jobs:
+            job.stored_payload = job.visible or {}
+        return view.get_serializer(jobs, many=True).data
+
+    if len(batches) == 1:
+        return view.get_paginated_response(shown(batches[0]))
+    render = JSONRenderer().render
+    before, _, after = render(view.get_paginated_response([]).data).rpartition(b"[]")
+
+    async def pieces() -> AsyncIterator[bytes]:
+        for number, batch in enumerate(batches):
+            yield b"," if number else before + b"["
+            yield await in_thread(lambda ids: render(shown(ids))[1:-1], batch)
+        yield b"]" + after
+
+    return StreamingHttpResponse(pieces(), content_type="application/json")
+
+
+def _batches(ids: Sequence[int], inside: Sequence[int]) -> Iterator[list[int]]:
+    own = Case(When(pk__in=inside, then=_length("stored_payload")), default=Value(0))
+    size = own + sum(map(_length, ("parent__stored_payload", "sweep__indices", "sweep__grid")))
+    sizes = dict(Job.objects.filter(pk__in=ids).values_list("pk", size))
+    batch: list[int] = []
+    characters = 0
+    for pk in ids:
+        if batch and characters + sizes[pk] > BATCH_CHARACTERS:
+            yield batch
+            batch, characters = [], 0
+        batch.append(pk)
+        characters += sizes[pk]
+    yield batch
+
+
+def _length(field: str) -> Coalesce:
+    return Coalesce(Length(Cast(field, TextField())), 0)
