@@ -4,13 +4,13 @@ from datetime import datetime
 from itertools import islice
 
 from django.db import transaction
-from django.db.models import F, OuterRef, Q, QuerySet, Subquery, Value
+from django.db.models import F, Q, QuerySet, Value
 from django.db.models.functions import Concat
 from django.utils import timezone
 
 from portal.audit.services import record
 from portal.control.models import Doubt, SchedulerOptions
-from portal.jobs.models import ENDED, PLACED, Attempt, Hold, Job, JobEvent, Outcome, State, Worker
+from portal.jobs.models import ENDED, PLACED, Attempt, Hold, Job, JobEvent, Outcome, State
 from portal.jobs.sweeps import IN_LINE, SUBMITTED
 from portal.wakeups import wake_scheduler
 
@@ -29,9 +29,7 @@ def cast(backup_made_at: datetime) -> None:
     while batch := list(islice(jobs, BATCH)):
         Doubt.objects.bulk_create(Doubt(job_id=pk, attempt_id=attempts.get(pk)) for pk in batch)
         JobEvent.objects.bulk_create(JobEvent(job_id=pk, at=now, text=text) for pk in batch)
-    # A node forgets a worker once the portal holds its end, and would start it a second time.
-    placed_at = Attempt.objects.filter(pk=OuterRef("attempt")).values("placed_at")
-    Worker.objects.filter(started_at=None, ended_at=None).update(started_at=Subquery(placed_at))
+    Attempt.objects.filter(ended_at=None).update(is_restored=True)
     SchedulerOptions.objects.update_or_create(pk=1, defaults={"backup_made_at": backup_made_at})
     hold(backup_made_at)
 

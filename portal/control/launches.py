@@ -21,7 +21,10 @@ def assignment(worker: Worker, before: Assignment | None = None) -> Assignment:
     is_warned = attempt.preempted_because and not worker.released_at
     return Assignment(
         key=worker.key,
-        launch=None if worker.started_at else (before and before.launch) or _launch(worker),
+        # A node forgets a worker once the portal holds its end, and would start it a second time.
+        launch=None
+        if worker.started_at or attempt.is_restored
+        else (before and before.launch) or _launch(worker),
         stop=bool(attempt.stop_requested_at or worker.released_at),
         warn_for_s=attempt.warning_s(attempt.job) if is_warned else 0.0,
         time_limit_s=asked.time_limit_s if asked.extended_s else None,

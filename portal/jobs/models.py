@@ -239,6 +239,7 @@ class Attempt(models.Model):
     ended_at = models.DateTimeField(null=True)
     outcome = models.CharField(max_length=16, choices=Outcome, null=True)
     exit_code = models.IntegerField(null=True)
+    is_restored = models.BooleanField(default=False)  # open in a backup, so it may be over
     is_pruned = models.BooleanField(default=False)  # its logs and outputs were deleted for age
 
     class Meta:

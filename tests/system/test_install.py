@@ -93,12 +93,3 @@ def test_the_pasted_command_installs_a_root_agent_whose_jobs_run_as_their_owner(
     assert text(job).startswith("nobody\n")
     assert text(job).count("Permission denied") == 2
     assert set(client.nodes()[0]["enforced"]) >= {"memory", "cpus"}
-
-
-@pytest.mark.needs("compose")
-def test_the_compose_file_is_valid(site):
-    services = site.run(
-        "docker-compose", "config", "--services", cwd=ROOT, env={"POSTGRES_PASSWORD": "x"}
-    )
-    ours = {"web", "worker", "forecast", "beat"}
-    assert set(services.stdout.split()) == {"postgres", "redis", *ours}

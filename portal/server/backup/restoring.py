@@ -22,7 +22,7 @@ from django.utils import timezone
 from portal.accounts.models import User
 from portal.audit.services import record
 from portal.control import doubts, pause
-from portal.inventory.models import Node
+from portal.inventory.models import Bridge, Node
 from portal.jobs.models import Job
 from portal.server import database
 from portal.server.backup import archive, files, rows
@@ -172,6 +172,7 @@ def _move_in(draft: Path, keep_old: bool) -> Path | None:
 @transaction.atomic
 def _hold_still(made_at: datetime) -> None:
     Node.objects.update(connected_at=None, unknown_workers=0)
+    Bridge.objects.update(connected_at=None)
     pause.pause({"reason": f"The portal was restored from {doubts.backup_of(made_at)}."})
     doubts.cast(made_at)
     record("restore", "site", {}, {"backup_made_at": made_at})
