@@ -13,7 +13,7 @@ from portal.api.conventions import AdminsOnly, AdminsWrite, caller
 from portal.control import attention
 from portal.inventory.models import ClusterOptions
 from portal.inventory.options import OptionsSerializer
-from portal.whatif import changes
+from portal.whatif import changes, slurm_history
 from portal.whatif.models import Replay
 
 
@@ -85,3 +85,25 @@ class ReplayViewSet(viewsets.ReadOnlyModelViewSet[Replay]):
     def cancel(self, request: Request, pk: str) -> Response:
         changes.cancel(self.get_object())
         return self.retrieve(request)
+
+
+class SlurmHistorySerializer(serializers.Serializer[slurm_history.Stored]):
+    jobs = serializers.IntegerField()
+    first = serializers.DateTimeField(allow_null=True)
+    last = serializers.DateTimeField(allow_null=True)
+
+
+class SlurmHistoryView(APIView):
+    parser_classes = ()
+    permission_classes = (AdminsOnly,)
+
+    @extend_schema(responses=SlurmHistorySerializer)
+    def get(self, request: Request) -> Response:
+        """What is imported."""
+        return Response(SlurmHistorySerializer(slurm_history.stored()).data)
+
+    @extend_schema(request={"text/plain": bytes}, responses=SlurmHistorySerializer)
+    def put(self, request: Request) -> Response:
+        """Replace it with the output of `sacct -P`, the request's body."""
+        slurm_history.replace_with(request.body)
+        return self.get(request)

@@ -56,6 +56,7 @@ urlpatterns = [
     path("accounting.csv", accounting.AccountingCsvView.as_view(), name="accounting"),
     path("me/quotas/", accounting.QuotasView.as_view()),
     path("attention/", operating.AttentionView.as_view()),
+    path("slurm-history/", operating.SlurmHistoryView.as_view()),
     path("options/", operating.OptionsView.as_view()),
     path("join-tokens/", nodes.JoinTokenView.as_view()),
     path("agent/join/", nodes.JoinView.as_view()),

@@ -77,6 +77,7 @@ urlpatterns = [
     path("calendar/<int:pk>/remove/", calendar.remove, name="reservation-remove"),
     path("usage/", usage.page, name="usage"),
     path("what-if/", whatif.page, name="what-if"),
+    path("what-if/slurm/", whatif.import_slurm, name="slurm-history"),
     path("what-if/teams/<name>/", whatif.of_quotas, {"kind": "teams"}),
     path("what-if/users/<name>/", whatif.of_quotas, {"kind": "users"}),
     path("what-if/<int:pk>/", whatif.detail),

@@ -4,6 +4,7 @@ from typing import Any
 
 from django import forms
 from django.contrib import messages
+from django.core.files.uploadedfile import UploadedFile
 from django.http import HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.http import require_POST
@@ -11,7 +12,7 @@ from django.views.decorators.http import require_POST
 from portal.accounts.models import Team, User
 from portal.web.common import SignedIn, admins_only, errors_as_messages, errors_into, posted
 from portal.web.people_forms import TeamForm, UserForm
-from portal.whatif import changes
+from portal.whatif import changes, slurm_history
 from portal.whatif.models import Replay
 from scheduler.model import POLICIES
 
@@ -19,6 +20,11 @@ SHOWN = 20
 
 
 class ChangeForm(forms.Form):
+    history = forms.ChoiceField(
+        label="Jobs",
+        required=False,
+        choices=[("", "the portal's"), (changes.SLURM, "Slurm's, as imported")],
+    )
     policy = forms.ChoiceField(
         required=False, choices=[("", "as it is"), *((name, name) for name in POLICIES)]
     )
@@ -29,18 +35,25 @@ class ChangeForm(forms.Form):
 
     def change(self) -> dict[str, Any]:
         """Raises ValidationError."""
-        more = {name: value for name, value in self.cleaned_data.items() if name != "policy"}
+        more = {
+            name: value
+            for name, value in self.cleaned_data.items()
+            if name not in ("history", "policy")
+        }
         if more["count"]:
             changes.Purchase(data=more).is_valid(raise_exception=True)
         return {
             "policy": self.cleaned_data["policy"] or None,
             "nodes": [more] if more["count"] else [],
+            **({"history": changes.SLURM} if self.cleaned_data.get("history") else {}),
         }
 
 
 @admins_only
 def page(request: SignedIn) -> HttpResponse:
-    form = ChangeForm(posted(request))
+    form, imported = ChangeForm(posted(request)), slurm_history.stored()
+    if not imported.jobs:
+        del form.fields["history"]
     if form.is_valid():
         with errors_into(form):
             return redirect(changes.start(request.user, form.change()))
@@ -48,9 +61,21 @@ def page(request: SignedIn) -> HttpResponse:
     context = {
         "form": form,
         "teams": Team.objects.all(),
+        "imported": imported,
+        "sacct": f"{' '.join(slurm_history.sacct_command(30))} > jobs.txt",
         "earlier": [(replay, list(changes.describe(replay.change))) for replay in earlier],
     }
     return render(request, "operating/what_if.html", context, status=400 if form.errors else 200)
+
+
+@require_POST
+@admins_only
+def import_slurm(request: SignedIn) -> HttpResponse:
+    with errors_as_messages(request):
+        file = request.FILES.get("file")
+        slurm_history.replace_with(file.read() if isinstance(file, UploadedFile) else b"")
+        return redirect(changes.start(request.user, {"history": changes.SLURM}))
+    return redirect("what-if")
 
 
 @admins_only
@@ -81,6 +106,7 @@ def detail(request: SignedIn, pk: int) -> HttpResponse:
         "replay": replay,
         "lines": list(changes.describe(replay.change)),
         "rows": rows,
+        "is_slurms": replay.change.get("history") == changes.SLURM,
         "longest_s": max(waits, default=0) or 1,
         "can_apply": any(replay.change[part] for part in ("teams", "users", "policy")),
     }

@@ -11,11 +11,12 @@ from portal.accounts import services as accounts
 from portal.accounts.models import MAX_GPUS, Team, User, validate_name
 from portal.control import options
 from portal.validation import StrictSerializer
-from portal.whatif.models import Replay, State
+from portal.whatif.models import Replay, SlurmRun, State
 from scheduler import words
 from scheduler.model import POLICIES
 
 MAX_WAITING = 5
+SLURM = "slurm"
 LABELS = {
     "weight": "weight",
     "guaranteed_gpus": "guarantee",
@@ -52,6 +53,11 @@ class WhatIfSerializer(StrictSerializer):
     users = serializers.DictField(child=UserChange(), default=dict, help_text="By name.")
     policy = serializers.ChoiceField(list(POLICIES), default=None, allow_null=True)
     nodes = serializers.ListField(child=Purchase(), default=list, max_length=10, help_text="More.")
+    history = serializers.ChoiceField(
+        ["portal", SLURM],
+        required=False,
+        help_text="With slurm, imported jobs are replayed, and `before` is what really happened.",
+    )
 
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
         known = {
@@ -61,6 +67,8 @@ class WhatIfSerializer(StrictSerializer):
         for field, names in known.items():
             for name in sorted(attrs[field].keys() - names)[:1]:
                 raise ValidationError({field: [f"There is no {field[:-1]} {name[:80]!r}."]})
+        if attrs.get("history") == SLURM and not SlurmRun.objects.exists():
+            raise ValidationError({"history": ["Import Slurm's history first."]})
         if not any(describe(attrs)):
             raise ValidationError("Change a quota or the policy, or add nodes.")
         return attrs
@@ -81,6 +89,8 @@ def cancel(replay: Replay) -> None:
 
 
 def describe(change: dict[str, Any]) -> Iterator[str]:
+    if change.get("history") == SLURM:
+        yield "Slurm's jobs under our scheduler"
     for kind in ("team", "user"):
         for name, values in change.get(f"{kind}s", {}).items():
             for field, value in values.items():

@@ -86,7 +86,8 @@ def setting(past: list[Record], change: dict[str, Any]) -> Setting:
 
 
 def _working(node: model.Node) -> model.Node:
-    return replace(node, online=True, gpus=tuple(replace(g, in_service=True) for g in node.gpus))
+    gpus = tuple(replace(gpu, in_service=True) for gpu in node.gpus)
+    return replace(node, online=True, gpus=gpus, outside=None)
 
 
 def _bought(change: dict[str, Any]) -> Iterator[model.Node]:

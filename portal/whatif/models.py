@@ -31,3 +31,17 @@ class Replay(models.Model):
     @property
     def has_ended(self) -> bool:
         return self.state not in (State.QUEUED, State.RUNNING)
+
+
+class SlurmRun(models.Model):
+    """A job that held GPUs, from Slurm's accounting."""
+
+    user = models.CharField(max_length=128)
+    account = models.CharField(max_length=128)
+    eligible_at = models.DateTimeField()
+    waited_s = models.FloatField()
+    duration_s = models.FloatField()
+    time_limit_s = models.FloatField(null=True)
+    gpus = models.PositiveIntegerField()
+    gpu_types = models.JSONField()  # as asked for
+    is_spread = models.BooleanField()

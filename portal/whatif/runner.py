@@ -2,21 +2,26 @@
 
 import logging
 import time
-from statistics import fmean
+from collections.abc import Callable
+from dataclasses import asdict, replace
 from typing import Any
 
 from django.db.models import QuerySet
 from django.utils import timezone
 
-from portal.whatif import history
+from portal.inventory import queries as inventory
+from portal.whatif import history, slurm_history
+from portal.whatif.changes import SLURM
 from portal.whatif.models import Replay, State
-from scheduler.sim import metrics
+from scheduler.sim import waits
 from scheduler.sim.engine import simulate
-from scheduler.sim.model import Result, Rules
+from scheduler.sim.model import Rules
+from scheduler.sim.traces.recorded import Record
 
 logger = logging.getLogger(__name__)
 
 NOTE_EVERY_S = 1.0
+Note = Callable[[int, int], None]  # jobs finished, of how many
 
 
 class StoppedError(Exception):
@@ -40,45 +45,54 @@ def run_next() -> None:
         row.update(state=State.FAILED, problem="The simulator failed. The server's log says why.")
 
 
+def beside_slurm(change: dict[str, Any], note: Note) -> list[waits.Row]:
+    """What really happened, and what would have with today's nodes and quotas, and the change."""
+    types = frozenset(inventory.gpu_types()) | {
+        more["gpu_type"].lower() for more in change["nodes"]
+    }
+    if not types:
+        raise StoppedError(
+            "There are no GPUs to replay it on. Start the bridge first, "
+            "or use `gpuyard-server simulate` with a cluster file."
+        )
+    past = slurm_history.records(types)
+    setting = history.setting(past, change)
+    for_all = (replace(node, needs_account=False, only_account="") for node in setting.nodes)
+    after = _replay(replace(setting, nodes=tuple(for_all)), note)
+    return waits.compare(_teams(past), {n: job.waited_s or 0 for n, job in enumerate(past)}, after)
+
+
 def _compare(change: dict[str, Any], row: QuerySet[Replay]) -> dict[str, Any]:
-    past = history.records(timezone.now())
-    if not past:
+    if change.get("history") == SLURM:
+        rows = beside_slurm(change, _noting(row, 0, 1))
+    elif past := history.records(timezone.now()):
+        before, after = (
+            _replay(history.setting(past, each), _noting(row, half, 2))
+            for half, each in enumerate((history.NO_CHANGE, change))
+        )
+        rows = waits.compare(_teams(past), before, after)
+    else:
         raise StoppedError("No job has held a GPU in the last 30 days, so there is none to replay.")
-    settings = [history.setting(past, each) for each in (history.NO_CHANGE, change)]
-    before, after = (_replay(each, half, row) for half, each in enumerate(settings))
-    teams = sorted({record.team for record in past})
-    waits = [_waits_s(result) for result in (before, after)]
-    rows = []
-    for team in (None, *teams):
-        jobs = {n for n, record in enumerate(past) if team in (None, record.team)}
-        # Jobs that only one side can run would tilt its mean.
-        both = jobs.intersection(*waits)
-        sides = (_side([w[n] for n in both], len(jobs.difference(w))) for w in waits)
-        rows.append({"team": team, "jobs": len(jobs), "before": next(sides), "after": next(sides)})
-    return {"all": rows[0], "teams": rows[1:]}
+    return {"all": asdict(rows[-1]), "teams": [asdict(each) for each in rows[:-1]]}
 
 
-def _replay(setting: history.Setting, half: int, row: QuerySet[Replay]) -> Result:
+def _teams(past: list[Record]) -> dict[int, str]:
+    return {n: record.team for n, record in enumerate(past)}
+
+
+def _noting(row: QuerySet[Replay], part: int, parts: int) -> Note:
     noted_at = 0.0
 
     def note(finished: int, total: int) -> None:
         nonlocal noted_at
         if time.monotonic() - noted_at >= NOTE_EVERY_S:
             noted_at = time.monotonic()
-            if not row.update(progress=(half + finished / total) / 2, heard_at=timezone.now()):
+            if not row.update(progress=(part + finished / total) / parts, heard_at=timezone.now()):
                 raise StoppedError  # it was cancelled
 
+    return note
+
+
+def _replay(setting: history.Setting, note: Note) -> dict[int, float]:
     rules = Rules(setting.policy.restart_cost_s, speeds_known=False, shows_progress=False)
-    return simulate(setting.nodes, setting.trace, setting.policy, rules, note)
-
-
-def _waits_s(result: Result) -> dict[int, float]:
-    return {each.job.id: metrics.wait_s(each) for each in result.jobs}
-
-
-def _side(waits_s: list[float], never: int) -> dict[str, float | None]:
-    return {
-        "avg_wait_s": fmean(waits_s) if waits_s else None,
-        "p95_wait_s": metrics.percentile(sorted(waits_s), 95) if waits_s else None,
-        "never_run": never,
-    }
+    return waits.simulated(simulate(setting.nodes, setting.trace, setting.policy, rules, note))

@@ -21,6 +21,7 @@ class TraceJob:
     resumable: bool = False
     interruptible: bool = False
     priority: int = 0
+    waited_s: float | None = None  # in reality, if the trace says
 
 
 @dataclass(frozen=True, slots=True)

@@ -60,17 +60,52 @@ class Yard:
     def queue(self, layout="%i", *flags):
         return self.slurm.run("squeue", "--noheader", f"--format={layout}", *flags).splitlines()
 
+    def join_bridge(self, *flags):
+        """As root, on the cluster's network. Jobs run as the account `daemon`."""
+        self.slurm.forward(self.site.port)
+        self.site.token("user")
+        self.site.rest("PATCH", "users/user/", json={"unix_account": "daemon"}).raise_for_status()
+        flags = ("--slurm", "--name", "login", "--spool-dir", self.work / "spool-%u", *flags)
+        self.start_bridge("join", self.site.url, self.join_token(), *flags)
+        wait_for(lambda: self.nodes().keys() >= {node.name for node in self.slurm.nodes})
+
+    def start_bridge(self, *words):
+        """Programs in the folder `shims` stand in front of Slurm's."""
+        command = (*self.slurm.inside, "gpuyard-agent", *(words or ["run"]))
+        path = f"{self.slurm.folder}/shims:{self.site.env['PATH']}"
+        self.site.spawn("bridge", *command, "--state-dir", self.site.folder / "bridge", PATH=path)
+
+    def join_token(self):
+        return self.site.rest("POST", "join-tokens/", json={}).json()["token"]
+
+    @contextmanager
+    def shim(self, name, script):
+        path = self.slurm.folder / "shims" / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(f'#!/bin/sh\nreal={self.slurm.folder}/bin/{name}\n{script}\n')
+        path.chmod(0o755)
+        try:
+            yield
+        finally:
+            path.unlink()
+
+    def lines(self, name):
+        path = self.work / name
+        return path.read_text().split() if path.exists() else []
+
     def clear(self):
         for job in self.site.rest("GET", "jobs/", "user").json()["results"]:
             if job["state"] not in ENDED:
                 self.cancel(job["id"])
                 self.until(job["id"], *ENDED)
-        self.slurm.run("scancel", "--user=root")
+        self.slurm.run("scancel", "--partition=gpu")
         wait_for(lambda: not self.queue())
 
 
 @contextmanager
 def started(folder, *flags, nodes=NODES, **cluster):
+    if not support.is_installed():
+        pytest.skip("needs root, and Slurm")
     with (
         support.Cluster(nodes, **cluster) as slurm,
         Site(folder, PATH=f"{BIN}:{slurm.env['PATH']}") as site,
@@ -78,18 +113,11 @@ def started(folder, *flags, nodes=NODES, **cluster):
         yield Yard(site.up(*flags), slurm)
 
 
-@pytest.fixture(scope="module")
-def _shared(tmp_path_factory):
-    if not support.is_installed():
-        pytest.skip("needs Slurm")
-    with started(tmp_path_factory.mktemp("yard"), "--slurm", "--start-at-once") as yard:
-        yield yard
-
-
 @pytest.fixture
-def yard(_shared):
-    yield _shared
-    _shared.clear()
+def yard(shared):
+    """Each module makes its own `shared`."""
+    yield shared
+    shared.clear()
 
 
 def placement(job):

@@ -3,11 +3,17 @@ import io
 
 import pytest
 
-from tests.bridge.conftest import placement
+from tests.bridge.conftest import placement, started
 from tests.support.site import gate
 from tests.support.waiting import is_alive, wait_for
 
 pytestmark = pytest.mark.needs("slurm")
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    with started(tmp_path_factory.mktemp("yard"), "--slurm", "--start-at-once") as yard:
+        yield yard
 
 
 def gpu_hours(yard, number):
@@ -109,6 +115,13 @@ echo trouble >&2
     assert (yard.work / "logs/ddp.err").read_text() == "trouble\n"
     assert sorted(yard.log(number).splitlines()) == sorted([*expected, "trouble"])
     assert job["warnings"] == []
+
+
+def test_a_scripts_gpus_go_to_its_tasks_as_it_asked(yard):
+    script = "#!/bin/sh\n#SBATCH -n2 --gpus-per-task=1\nsrun printenv CUDA_VISIBLE_DEVICES | sort\n"
+    number = yard.submit(script=script)
+    yard.until(number, "succeeded")
+    assert yard.log(number).split() == ["0", "1"]
 
 
 def test_a_script_that_requeues_itself_gets_a_second_attempt(yard):

@@ -175,6 +175,8 @@ ROUTES = [
     ("POST", "scheduler/slurm-names/{name}/delete/", {}, ADMIN),
     ("DELETE", "api/v1/slurm-names/{name}/", None, ADMIN),
     ("GET", "api/v1/agent/snapshots/{digest}/", None, NOBODY),
+    ("GET", "api/v1/slurm-history/", None, ADMIN),
+    ("POST", "what-if/slurm/", {}, ADMIN),
     ("GET", "api/v1/bridges/", None, MEMBERS),
     ("GET", "api/v1/bridges/{bridge}/", None, MEMBERS),
     ("POST", "api/v1/bridges/{bridge}/retire/", {}, ADMIN),

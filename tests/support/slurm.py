@@ -4,14 +4,18 @@ The daemons live in a network namespace that has only loopback, so clusters can 
 and nothing outside can reach them. `Cluster.env` has a PATH whose Slurm commands enter it.
 """
 
+import ctypes
 import os
+import select
 import shutil
 import signal
 import socket
 import subprocess
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,6 +70,7 @@ class Cluster:
         """`accounting` adds slurmdbd and MariaDB, for sacct. `settings` go into slurm.conf."""
         self.nodes, self.accounting = nodes, accounting
         self._settings = {**PROFILES[profile], **(settings or {})}
+        self._listeners: list[socket.socket] = []
         self._daemons: dict[str, subprocess.Popen[bytes]] = {}
 
     def __enter__(self) -> Self:
@@ -89,6 +94,9 @@ class Cluster:
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
             time.sleep(0.02)
+        for listener in self._listeners:
+            listener.shutdown(socket.SHUT_RDWR)
+            listener.close()
         for daemon in self._daemons.values():
             daemon.kill()
             daemon.wait()
@@ -120,6 +128,19 @@ class Cluster:
     def start_controller(self, forget_jobs: bool = False) -> None:
         self._spawn("slurmctld", "slurmctld", "-D", *["-c"] * forget_jobs)
         self._wait(lambda: self._listens(CONTROLLER_PORT))
+
+    def forward(self, port: int) -> None:
+        """Let what runs inside reach this port of the machine's own loopback."""
+        with ThreadPoolExecutor(1) as thread:  # only that thread enters the namespace
+            listener = thread.submit(self._listen_inside, port).result()
+        self._listeners.append(listener)
+        threading.Thread(target=_relay, args=(listener, port), daemon=True).start()
+
+    def _listen_inside(self, port: int) -> socket.socket:
+        with self.namespace_file.open() as namespace:
+            if ctypes.CDLL(None).setns(namespace.fileno(), 0):
+                raise OSError("cannot enter the namespace")
+        return socket.create_server(("127.0.0.1", port))
 
     def logs(self) -> str:
         files = sorted(self.folder.glob("*.log"))
@@ -276,6 +297,20 @@ class Cluster:
                 if str((link / "net").readlink()) == self._namespace:
                     found.append(int(link.parent.name))
         return found
+
+
+def _relay(listener: socket.socket, port: int) -> None:
+    def carry(inner: socket.socket) -> None:
+        with suppress(OSError), inner, socket.create_connection(("127.0.0.1", port)) as outer:
+            while True:
+                for source in select.select([inner, outer], [], [])[0]:
+                    if not (data := source.recv(1 << 16)):
+                        return
+                    (outer if source is inner else inner).sendall(data)
+
+    with suppress(OSError):
+        while True:
+            threading.Thread(target=carry, args=(listener.accept()[0],), daemon=True).start()
 
 
 def _write(path: Path, settings: Mapping[str, object], *lines: str) -> None:

@@ -10,7 +10,7 @@ from scheduler.sim.traces.table import MAX_BYTES, Table, TraceError, column_key,
 from scheduler.sim.traces.teams import read_teams
 from scheduler.speeds import Speeds
 
-__all__ = ["MAX_BYTES", "TraceError", "read", "read_speeds", "read_teams"]
+__all__ = ["MAX_BYTES", "TraceError", "read", "read_sacct", "read_speeds", "read_teams"]
 
 WITH_HEADERS = (
     (history.recognises, history.records),
@@ -40,6 +40,17 @@ def read(
         "line 1: not a known format. Expected a Gavel trace (7 or 10 columns), or with its "
         "header: Philly's CSV, the output of `sacct -P`, or the portal's usage.csv"
     )
+
+
+def read_sacct(data: bytes) -> list[recorded.Record | None]:
+    """Each with its real wait, those that still run included. None is a job that held no GPU."""
+    lines = [f"{line}\n" for line in decode(data).split("\n")]
+    for index, delimiter, cells in openings(lines):
+        table = Table(lines, delimiter, tuple(map(column_key, cells)), index + 1)
+        if sacct.recognises(table):
+            table.require("Start")
+            return list(sacct.records(table, None, with_running=True))
+    raise TraceError("line 1: expected the output of `sacct -P`, with its header")
 
 
 def _trace(jobs: Sequence[TraceJob], listed: int) -> Trace:

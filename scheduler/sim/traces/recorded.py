@@ -21,6 +21,7 @@ class Record:
     resumable: bool = False
     interruptible: bool = False
     priority: int = 0
+    waited_s: float | None = None
 
 
 def as_jobs(records: Iterable[Record], gpu_types: frozenset[str]) -> list[TraceJob]:
@@ -51,6 +52,7 @@ def as_jobs(records: Iterable[Record], gpu_types: frozenset[str]) -> list[TraceJ
             resumable=record.resumable,
             interruptible=record.interruptible,
             priority=record.priority,
+            waited_s=record.waited_s,
         )
         jobs.append(job)
     return jobs

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from scheduler.model import Request
 from scheduler.sim.traces.recorded import Record
-from scheduler.sim.traces.table import MAX_SECONDS, Row, Table
+from scheduler.sim.traces.table import MAX_SECONDS, Row, Table, TraceError
 
 NOT_ENDED = ("PENDING", "RUNNING", "SUSPENDED")
 NO_TIME = ("", "unknown", "none")
@@ -20,13 +20,16 @@ def recognises(table: Table) -> bool:
     return len(table.columns) > 1 and (table.has("JobID") or table.has("JobIDRaw"))
 
 
-def records(table: Table, gpu_types: frozenset[str]) -> Iterator[Record | None]:
+def records(
+    table: Table, gpu_types: frozenset[str] | None, with_running: bool = False
+) -> Iterator[Record | None]:
+    """With None for the types, all count. A job that still runs can count as far as it has come."""
     table.require("Submit", "AllocTRES", "Elapsed or ElapsedRaw or End")
     table.require("Elapsed or ElapsedRaw or Start")
     for row in table.rows(lambda cells: _with_whole_name(cells, table)):
         is_step = "." in (row.text("JobID") or row.text("JobIDRaw"))
         if not is_step:
-            yield _record(row, gpu_types)
+            yield _record(row, gpu_types, with_running)
 
 
 def _with_whole_name(cells: list[str], table: Table) -> list[str]:
@@ -35,19 +38,24 @@ def _with_whole_name(cells: list[str], table: Table) -> list[str]:
     if surplus <= 0 or table.delimiter != "|" or not table.has("JobName"):
         return cells
     if any(map(table.has, MAY_HOLD_BARS)):
-        return cells
+        text = f"job {cells[0][:40]!r} has a | in a name or text; leave those out of --format"
+        raise TraceError(text)
     start = table.columns.index("jobname")
     end = start + surplus + 1
     return [*cells[:start], "|".join(cells[start:end]), *cells[end:]]
 
 
-def _record(row: Row, gpu_types: frozenset[str]) -> Record | None:
+def _record(row: Row, gpu_types: frozenset[str] | None, with_running: bool) -> Record | None:
     submitted_at, held = row.time("Submit"), _resources(row, "AllocTRES")
     gpus = held.get("gres/gpu") or sum(_gpus_by_type(held).values())
-    if not gpus or not _ran_to_its_end(row):
+    runs = row.text("State").upper() == "RUNNING" and (row.has("ElapsedRaw") or row.has("Elapsed"))
+    if not gpus or not (_ran_to_its_end(row) or (with_running and runs)):
         return None
+    # Before that it waited for another job, a date or its owner, and not for GPUs.
+    if row.text("Eligible").lower() not in NO_TIME:
+        submitted_at = max(submitted_at, row.time("Eligible"))
     asked = _resources(row, "ReqTRES") if row.has("ReqTRES") else held
-    user = row.text("User") or "default"
+    user, named = row.text("User") or "default", frozenset(_gpus_by_type(asked))
     return Record(
         submitted_at=submitted_at,
         duration_s=_duration_s(row),
@@ -55,11 +63,12 @@ def _record(row: Row, gpu_types: frozenset[str]) -> Record | None:
             gpu_counts=(gpus,),
             distributed=held.get("node", 1) > 1,
             # A type that this cluster lacks binds nothing, so that other hardware can be tried.
-            gpu_types=gpu_types.intersection(_gpus_by_type(asked)),
+            gpu_types=named if gpu_types is None else named & gpu_types,
         ),
         team=row.text("Account") or "default",
         user=user,
         time_limit_s=_time_limit_s(row),
+        waited_s=max(row.time("Start") - submitted_at, 0) if row.has("Start") else None,
     )
 
 

@@ -14,9 +14,10 @@ from rich.progress import MofNCompleteColumn, Progress, TaskID
 from rich.table import Column, Table
 
 from portal.server import report
+from portal.server.waits import as_table
 from scheduler import cluster_file, words
 from scheduler.model import POLICIES, Node, Policy
-from scheduler.sim import cluster, engine, metrics, traces
+from scheduler.sim import cluster, engine, metrics, traces, waits
 from scheduler.sim.model import Result, Rules, Trace
 
 T = TypeVar("T")
@@ -72,6 +73,7 @@ class Command(BaseCommand):
             self.stdout.write(json.dumps([asdict(each) for each in summaries], indent=2))
         else:
             self.stdout.write(_table(summaries))
+            self._beside_reality(trace, results)
         if skipped := results[0].skipped:
             self._note(
                 f"Skipped {words.count(skipped, 'job')}: {trace.skipped:,} with no GPU, no end or "
@@ -84,6 +86,13 @@ class Command(BaseCommand):
             except OSError as error:
                 raise CommandError(f"{page}: {error.strerror}") from None
             self._note(f"Wrote {page}")
+
+    def _beside_reality(self, trace: Trace, results: Sequence[Result]) -> None:
+        real = {job.id: job.waited_s for job in trace.jobs if job.waited_s is not None}
+        teams = {job.id: job.team for job in trace.jobs}
+        for result in results if real else ():
+            rows = waits.compare(teams, real, waits.simulated(result))
+            self.stdout.write(f"\n{as_table(rows, result.policy)}")
 
     def _note(self, text: str) -> None:
         self.stderr.write(text, style_func=str)
