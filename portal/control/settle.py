@@ -10,8 +10,8 @@ from django.db.models import Q, QuerySet
 
 from agents import protocol
 from portal.compiled import compiled
-from portal.control.bridges import adoption
 from portal.control import leases
+from portal.control.bridges import adoption
 from portal.control.verdict import Verdict, judge
 from portal.inventory.models import SILENT_AFTER, Gpu, NodeState
 from portal.jobs.models import Attempt, GpuClaim, Job, JobEvent, Outcome, State, Worker

@@ -11,10 +11,11 @@ from agents import protocol
 from portal.accounts.models import Team, User
 from portal.inventory import queries as inventory
 from portal.inventory.models import Node
-from portal.jobs import dependencies, interactive, limits, sweeps
+from portal.jobs import dependencies, interactive, limits, on_slurm, sweeps
 from portal.jobs.fields import SubmissionSerializer
 from portal.jobs.models import Job, Snapshot
 from portal.jobs.spec import Payload, Resources, field_names
+from portal.slurm.bridged import ForSlurm
 from portal.slurm.script import SBATCH
 from portal.slurm.translate import Translation, translate
 from portal.validation import ReusedFields, messages
@@ -89,6 +90,11 @@ def _checked(user: User, values: dict[str, Any], translation: Translation | None
     features += [protocol.FILES] if values.get("snapshot") or values.get("outputs") else []
     features += [protocol.STREAMS] if values.get("interactive") else []
     features += [protocol.LEASES] if values.get("lease_s") else []
+    nodes = inventory.recent_nodes()
+    for_slurm = translation.for_slurm if translation else ForSlurm()
+    features += for_slurm.needs + on_slurm.needs(
+        values, for_slurm.passed.get("partition", ""), nodes
+    )
     features += _runtime_for(values["image"], bool(translation)) if values.get("image") else []
     resources = Resources(**_part(values, Resources), features=features)
     payload = Payload(**_part(values, Payload))
@@ -106,7 +112,7 @@ def _checked(user: User, values: dict[str, Any], translation: Translation | None
     dependencies.check(job)
     limits.check_queue(job)
     interactive.check_limits(job)
-    warnings = [*_admit(job), *_snapshot_warnings(payload, resources)]
+    warnings = [*_admit(job, nodes), *_snapshot_warnings(payload, resources)]
     if translation:
         warnings = [*translation.asked.warnings, *warnings]
         payload = replace(payload, stored_batch=vars(translation.batch()))
@@ -189,11 +195,11 @@ def _team(user: User, name: str | None) -> Team:
     raise ValidationError({"team": [text]})
 
 
-def _admit(job: Job) -> list[str]:
+def _admit(job: Job, nodes: list[Node]) -> list[str]:
     """Warnings about GPU counts that could never run. If none could, that is an error."""
     owner, team = job.owner, job.team
     cluster = model.Snapshot(
-        nodes=inventory.for_scheduler(inventory.recent_nodes()),
+        nodes=inventory.for_scheduler(nodes),
         teams={team.name: model.Team(max_gpus=team.max_gpus, max_by_type=team.max_by_type)},
         users={owner.username: model.User(max_by_type=owner.max_by_type)},
         user_caps={} if owner.max_gpus is None else {owner.username: owner.max_gpus},

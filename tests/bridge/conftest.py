@@ -82,7 +82,7 @@ class Yard:
     def shim(self, name, script):
         path = self.slurm.folder / "shims" / name
         path.parent.mkdir(exist_ok=True)
-        path.write_text(f'#!/bin/sh\nreal={self.slurm.folder}/bin/{name}\n{script}\n')
+        path.write_text(f"#!/bin/sh\nreal={self.slurm.folder}/bin/{name}\n{script}\n")
         path.chmod(0o755)
         try:
             yield

@@ -11,7 +11,9 @@ pytestmark = pytest.mark.needs("slurm")
 
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
-    with started(tmp_path_factory.mktemp("yard"), "--no-local-agent", settings={"MinJobAge": 2}) as yard:
+    with started(
+        tmp_path_factory.mktemp("yard"), "--no-local-agent", settings={"MinJobAge": 2}
+    ) as yard:
         yard.join_bridge()
         yield yard
 

@@ -73,7 +73,9 @@ def test_a_node_of_slurms_takes_a_watcher_and_no_agent(yard):
     wait_for(lambda: all(gpu["utilization"] is not None for gpu in yard.nodes()["gpu2"]["gpus"]))
     assert [gpu["memory_mib"] for gpu in yard.nodes()["gpu2"]["gpus"]] == [32 << 10] * 4
     site.kill("gpu2")
-    assert list(placement(yard.until(yard.submit("true", gpu_types=["v100"]), "succeeded"))) == ["gpu2"]
+    assert list(placement(yard.until(yard.submit("true", gpu_types=["v100"]), "succeeded"))) == [
+        "gpu2"
+    ]
 
 
 def test_real_history_is_shown_beside_our_policy_team_by_team(yard):
@@ -83,10 +85,20 @@ def test_real_history_is_shown_beside_our_policy_team_by_team(yard):
     whole = ("--gres=gpu:v100:4", "--job-name=a|b")
     first = slurm.sbatch("sleep 4", "--account=vision", *whole)
     slurm.sbatch("true", "--account=speech", *whole)
-    last = slurm.sbatch("true", "--account=vision", "--gpus=a100:1", f"--dependency=afterok:{first}")
-    wait_for(lambda: slurm.run("sacct", "-XnP", "-o", "State", "-A", "vision,speech").split() == ["COMPLETED"] * 3)
+    last = slurm.sbatch(
+        "true", "--account=vision", "--gpus=a100:1", f"--dependency=afterok:{first}"
+    )
+    wait_for(
+        lambda: (
+            slurm.run("sacct", "-XnP", "-o", "State", "-A", "vision,speech").split()
+            == ["COMPLETED"] * 3
+        )
+    )
     done = yard.site.run("gpuyard-server", "importsacct", "--json")
     teams = {row["team"]: row for row in json.loads(done.stdout)}
     assert (teams["vision"]["jobs"], teams["speech"]["jobs"], last) == (2, 1, first + 2)
-    waits = {name: [teams[name][side]["avg_wait_s"] for side in ("before", "after")] for name in ("vision", "speech")}
+    waits = {
+        name: [teams[name][side]["avg_wait_s"] for side in ("before", "after")]
+        for name in ("vision", "speech")
+    }
     assert min(waits["speech"]) >= 3 > max(waits["vision"])  # a dependency is no wait for GPUs
