@@ -73,10 +73,14 @@ def test_an_extended_limit_reaches_the_supervisor_and_outlasts_agent_and_portal(
     record = Record(site.folder / "n1/workers" / text(job).strip())
     done = site.cli("extend", "--time-limit", job.id, "30m")
     assert done.stdout == f"Job {job.id} now has a time limit of 1h 30m.\n"
+    refused = site.cli("extend", "--time-limit", job.id, "12h")
+    assert refused.returncode
+    assert "Interactive jobs may run for at most" in refused.stderr
     for name in ("server", "n1"):
         site.kill(name)
     site.production().agent("n1")
     wait_for(lambda: record.status().time_limit_s == 5400)
-    refused = site.cli("extend", "--time-limit", job.id, "12h")
-    assert refused.returncode
-    assert "Interactive jobs may run for at most" in refused.stderr
+    path = f"jobs/{job.id}/time-limit/"
+    # It is refused until the new agent has connected.
+    wait_for(lambda: site.rest("POST", path, "user", json={"time_limit_s": 7200}).is_success)
+    wait_for(lambda: record.status().time_limit_s == 7200)
