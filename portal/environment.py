@@ -7,6 +7,7 @@ import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.util import find_spec
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -159,10 +160,11 @@ def database(folder: Path) -> dict[str, Any]:
         except ValueError:
             raise ImproperlyConfigured("DATABASE_URL is not a valid URL") from None
         # A pool, because persistent connections pile up under ASGI.
-        # Its pauses between reconnections double until it gives up and begins anew.
-        pool = {"min_size": 1, "max_size": 16, "timeout": 15, "reconnect_timeout": 3}
+        pool: dict[str, object] = {"min_size": 1, "max_size": 16, "timeout": 15}
+        # Its pauses between reconnections would double up to minutes. `check` begins anew.
+        pool |= {"reconnect_timeout": 3, "reconnect_failed": methodcaller("check")}
         options = {**config.get("OPTIONS", {}), "pool": pool}
-        return {**config, "OPTIONS": options, "CONN_HEALTH_CHECKS": True}
+        return {**config, "OPTIONS": options, "ENGINE": "portal.postgresql"}
     return {
         "ENGINE": "django.db.backends.sqlite3",
         "NAME": folder / "gpuyard.sqlite3",

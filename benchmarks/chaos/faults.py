@@ -16,7 +16,7 @@ Fault = Callable[[], AbstractContextManager[None]]
 PROGRAMS = ("web", "worker", "beat", "agent", "redis", "postgresql")
 LASTS_S = (0.1, 1, 2, 4, 8)
 PAUSE_S = (0.3, 2.5)
-STARTS_BETWEEN = 6
+STARTS_BETWEEN = 12
 LONGEST_PAUSE_S = 8
 
 

@@ -21,7 +21,7 @@ from benchmarks.chaos.stack import Stack, processes_of
 from benchmarks.chaos.users import Users
 
 UNENDED = ("queued", "starting", "running", "stopping")
-BACKLOG = 40  # of unended jobs, so that submissions go on through the whole run
+BACKLOG = 80  # of unended jobs, so that submissions go on through the whole run
 BATCH = 10
 STUCK_AFTER_S = 150  # with no line in the ledger
 

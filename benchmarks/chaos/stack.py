@@ -75,6 +75,10 @@ class Stack:
             return httpx.get(f"{self.url}/healthz").is_success
         return False
 
+    def has_database(self) -> bool:
+        ready = [str(_postgresql("pg_isready")), "-q", "-d", self.env["DATABASE_URL"]]
+        return subprocess.call(ready) == 0
+
     def rest(self, user: str = "admin") -> httpx.Client:
         headers = {"Authorization": f"Bearer {self.tokens[user]}"}
         return httpx.Client(base_url=f"{self.url}/api/v1/", headers=headers, timeout=30)
@@ -105,8 +109,7 @@ class Stack:
         self.parts.add("postgresql", Part(serve, account="nobody", kill_children=True))
         redis = ["redis-server", "--port", self.ports["redis"], "--bind", "127.0.0.1"]
         self.parts.add("redis", Part([*redis, "--save", ""]))
-        ready = [str(_postgresql("pg_isready")), "-q", "-d", self.env["DATABASE_URL"]]
-        wait_for(lambda: subprocess.call(ready) == 0, "PostgreSQL")
+        wait_for(self.has_database, "PostgreSQL")
 
     def _join(self, name: str, as_root: bool) -> None:
         with self.rest() as rest:

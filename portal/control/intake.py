@@ -9,9 +9,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from django.conf import settings
+from django.utils import timezone
 
 from agents.logs import UNCAPPED
 from agents.protocol import Report, WorkerReport
+from portal.control.models import Pulse
 from portal.telemetry.logs import log_of, outputs_of
 
 logger = logging.getLogger(__name__)
@@ -79,6 +81,8 @@ class Intake:
             if not self._is_failing:
                 logger.error("Could not store a log, which waits on its node: %s", error)
             self._rests_until, self._is_failing = time.monotonic() + REST_S, True
+            # The delay is ours, so no job may be given up for its node's failure to confirm.
+            Pulse.objects.update(watching_since=timezone.now())
 
     def log_offsets(self, reported: Iterable[WorkerReport]) -> dict[str, int]:
         """An ended worker's log is not held back: it is capped, and GPUs wait for it."""
