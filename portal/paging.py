@@ -2,13 +2,13 @@
 
 import hashlib
 from contextlib import suppress
-from functools import cached_property
 from typing import Any
 
 from django.core.cache import cache
 from django.core.exceptions import EmptyResultSet
 from django.core.paginator import Paginator
 from django.db.models import QuerySet
+from django.utils.functional import cached_property
 
 EXACT_UP_TO = 20_000
 KEEP_S = 300

@@ -1,7 +1,7 @@
-from functools import cached_property
 from typing import Any, ClassVar
 
 from django.shortcuts import get_object_or_404
+from django.utils.functional import cached_property
 from drf_spectacular.utils import extend_schema
 from rest_framework import generics, mixins, serializers, viewsets
 from rest_framework.decorators import action

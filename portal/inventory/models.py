@@ -1,10 +1,10 @@
 from dataclasses import replace
 from datetime import timedelta
-from functools import cached_property
 from zoneinfo import ZoneInfo
 
 from django.db import models
 from django.utils import timezone
+from django.utils.functional import cached_property
 
 from agents.slurm import versions
 from agents.slurm.messages import Holder
