@@ -44,12 +44,14 @@ def current() -> model.Snapshot:
     return load(inventory.current_nodes(), now, decayed_usage(now, policy(), in_tick=False))[0]
 
 
-def wish(job: Job) -> model.Job:
-    """One that has been checked, as the scheduler would see it."""
-    workload = speeds.workloads([job.workload]).get(job.workload, Workload())
+def row_of(job: Job) -> active.Row:
+    """Of one that has been checked, and not saved."""
     owner = job.team.name, job.owner.username, job.owner.unix_account
-    row = active.Row(NEW_JOB, *owner, timezone.now(), job.stored_resources, job.workload)
-    return active.as_job(row, workload)
+    return active.Row(NEW_JOB, *owner, timezone.now(), job.stored_resources, job.workload)
+
+
+def wish(row: active.Row) -> model.Job:
+    return active.as_job(row, speeds.workloads([row.workload]).get(row.workload, Workload()))
 
 
 def load(

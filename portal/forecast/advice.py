@@ -1,20 +1,26 @@
-"""Why, until when, and what would help: for one job, worked out when someone asks."""
+"""Why, until when, and what would help: for one job, worked out when someone asks.
+
+Among many jobs that takes seconds, so the forecast worker does it, and the asker comes back.
+"""
 
 import logging
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
 
 from django.core.cache import cache
+from django.db.models import QuerySet
 
+from portal.compiled import compiled
 from portal.control import pause, snapshot
+from portal.control.active import Row
 from portal.control.models import SchedulerOptions
 from portal.forecast import effort, estimates
 from portal.forecast.estimates import PENDING, Expected
 from portal.jobs import dependencies
-from portal.jobs.models import Job, State
+from portal.jobs.models import PLACED, Hold, Job, State
 from portal.jobs.services import digest_of
 from scheduler import forecast, model
 from scheduler.cycle import decide
@@ -25,6 +31,9 @@ BUDGET_S = 0.75  # for the estimate, and again for the suggestions
 COSTLY_S = 0.3
 KEEP_S = 20
 WAIT_FOR_TURN_S = 3
+MANY_JOBS, MOST_ASKED, REST_FACTOR = 300, 10, 3
+ASKED, RESTING = "advice-asked", "advice-resting"
+Subject = int | Row  # a queued job, or one that is not submitted yet
 STARTS_NOW = model.Reason("starts_now", "It would start now.")
 NOT_KNOWN = model.Reason("submitted", "It would be accepted.")
 # One at a time in a process, so that many askers cannot take all of its time from other pages.
@@ -55,7 +64,7 @@ def for_job(job: Job) -> Advice:
     reason, stored = model.Reason(job.reason_code, job.reason_text), estimates.stored(job)
     if job.state != State.QUEUED or job.hold or job.is_sweep or stored == estimates.PAUSED:
         return Advice(reason, stored)
-    advice = _cached(f"job-{job.pk}", lambda: _advise_queued(job.pk))
+    advice = _cached(f"job-{job.pk}", job.pk)
     # The background run looks further ahead, but may be from when a node was away.
     is_usable = stored.why_none not in ("pending", "needs_admin")
     further = is_usable and advice.expected.why_none in ("too_far", "pending")
@@ -70,28 +79,57 @@ def for_submission(job: Job) -> Advice:
     if paused := pause.reason(SchedulerOptions.current()):
         return Advice(paused, estimates.PAUSED)
     key = digest_of([job.owner_id, job.spec(private=True)])
-    return _cached(key, lambda: _advise_new(job))
+    return _cached(key, snapshot.row_of(job))
 
 
-def _cached(key: str, work: Callable[[], Advice]) -> Advice:
-    key, version = f"advice-{key}", effort.version()
+def _cached(key: str, subject: Subject) -> Advice:
+    key = f"advice-{key}"
     kept: tuple[str, float, Advice] | None = cache.get(key)
+    if len(_some_jobs()) >= MANY_JOBS:
+        if not kept or time.time() > kept[1]:
+            asked = [each for each in cache.get(ASKED, []) if each[0] != key]
+            cache.set(ASKED, [*asked[-MOST_ASKED:], (key, subject)], KEEP_S)
+        return kept[2] if kept else Advice(NOT_KNOWN, PENDING)
     # On a busy cluster the version changes every second, so costly advice outlives its version.
-    if kept and (kept[0] == version or time.time() < kept[1]):
+    if kept and (kept[0] == effort.version() or time.time() < kept[1]):
         return kept[2]
     if not _turn.acquire(timeout=WAIT_FOR_TURN_S):
         return kept[2] if kept else Advice(NOT_KNOWN, PENDING)
-    began = time.thread_time()
     try:
-        advice = work()
+        return _work_out(key, subject)
+    finally:
+        _turn.release()
+
+
+@compiled
+def _some_jobs() -> QuerySet[Job, int]:
+    jobs = Job.objects.filter(hold=Hold.NONE, state__in=(State.QUEUED, *PLACED))
+    return jobs.order_by().values_list("pk", flat=True)[:MANY_JOBS]
+
+
+def is_asked_for() -> bool:
+    return bool(cache.get(ASKED)) and not cache.get(RESTING)
+
+
+def answer_the_latest() -> None:
+    """In the forecast worker. Those who asked before may have left."""
+    if asked := cache.get(ASKED):
+        began = time.monotonic()
+        cache.set(ASKED, asked[:-1], KEEP_S)
+        _work_out(*asked[-1])
+        cache.set(RESTING, True, int(REST_FACTOR * (time.monotonic() - began)))
+
+
+def _work_out(key: str, subject: Subject) -> Advice:
+    version, began = effort.version(), time.thread_time()
+    try:
+        advice = _advise_queued(subject) if isinstance(subject, int) else _advise_new(subject)
     except Exception:  # a job's page must open even if the scheduler fails on some job
         logger.exception("Could not work out a forecast")
         advice = Advice(NOT_KNOWN, PENDING)
-    finally:
-        _turn.release()
     cost_s = time.thread_time() - began
-    rest_until = time.time() + effort.REST_FACTOR * cost_s if cost_s > COSTLY_S else 0
-    cache.set(key, (version, rest_until, advice), KEEP_S)
+    rest_s = effort.REST_FACTOR * cost_s if cost_s > COSTLY_S else 0
+    cache.set(key, (version, time.time() + rest_s, advice), KEEP_S + int(2 * rest_s))
     return advice
 
 
@@ -102,8 +140,8 @@ def _advise_queued(pk: int) -> Advice:
     return Advice(NOT_KNOWN, estimates.HELD_BACK)
 
 
-def _advise_new(job: Job) -> Advice:
-    state, wish = snapshot.current(), snapshot.wish(job)
+def _advise_new(row: Row) -> Advice:
+    state, wish = snapshot.current(), snapshot.wish(row)
     return _advise(replace(state, queue=(*state.queue, wish)), wish)
 
 

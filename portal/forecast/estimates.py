@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from django.core.cache import cache
-from django.db.models import Min
+from django.db.models import Exists, Min, OuterRef
 from django.utils import timezone
 
 from portal.control import pause, snapshot
 from portal.forecast import effort
 from portal.forecast.models import Estimate
-from portal.jobs.models import Hold, Job, State
+from portal.jobs.models import Attempt, Hold, Job, State
 from scheduler import forecast
 from scheduler.cycle import decide
 
@@ -72,7 +72,8 @@ def refresh() -> None:
 def _estimate_all() -> None:
     waiting = list(
         Job.objects.filter(state=State.QUEUED, hold="").values_list(
-            "pk", "started_at", "estimate__first_made_at", "estimate__first_start_at"
+            *("pk", "started_at", "estimate__first_made_at", "estimate__first_start_at"),
+            *("estimate__why_none", Exists(Attempt.objects.filter(job=OuterRef("pk")))),
         )
     )
     state, policy = snapshot.current(), snapshot.policy()
@@ -83,8 +84,10 @@ def _estimate_all() -> None:
         if first in found:  # a sweep starts with its first task
             found[parent] = found[first]
     now, rows = effort.moment(state.now), []
-    for pk, started_at, first_made_at, first_start_at in waiting:
+    for pk, started_at, first_made_at, first_start_at, why_none, was_tried in waiting:
         outlook = found.get(pk) or forecast.Outlook(None, why_none="held_back")
+        if outlook.at is None and outlook.why_none == why_none and not was_tried:
+            continue  # as for most of a long queue
         at = None if outlook.at is None else effort.moment(outlook.at)
         # "Now" is no forecast, and would only flatter the record.
         if at and at > now and not first_start_at and not started_at:

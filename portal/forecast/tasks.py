@@ -3,7 +3,7 @@ import sys
 from portal import celery
 from portal.background import Chore
 from portal.celery import app
-from portal.forecast import estimates
+from portal.forecast import advice, estimates
 
 # A tick gives up the interpreter at every query, and by default waits 5 ms to get it back.
 SWITCH_INTERVAL_S = 0.0002
@@ -19,8 +19,10 @@ def _refresh_estimates() -> None:
 
 
 _estimating = Chore("forecast", _refresh_estimates, estimates.are_due)
+_advising = Chore("advice", advice.answer_the_latest, advice.is_asked_for)
 
 
 @app.task(name=celery.FORECAST)
 def forecast() -> None:
     _estimating.start()
+    _advising.start()
