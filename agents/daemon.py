@@ -55,7 +55,7 @@ class Agent:
         self._has_arrival = False
         self._reading = Reading()
         self._news, self._answered = asyncio.Event(), asyncio.Event()
-        self._sequence = 0
+        self._sequence, self._log_poll_s = 0, LOG_POLL_S
 
     async def run(self) -> None:
         wake = open_fifo(self._settings.state_dir / "wake")
@@ -81,6 +81,7 @@ class Agent:
                 self._streams.answer(Call.model_validate_json(message))
                 continue
             desired = Desired.model_validate_json(message)
+            self._log_poll_s = max(desired.log_pause_s, LOG_POLL_S)
             self._workers.converge(desired, self._reading)
             if desired.acknowledged == self._sequence:
                 self._answered.set()
@@ -130,9 +131,8 @@ class Agent:
 
     async def _pause(self, report_again: bool, until: float) -> None:
         # A running job's log goes at a bounded pace; an ended job's GPUs wait for its log.
-        poll_s = (
-            0.01 if report_again else LOG_POLL_S if len(self._workers) else protocol.HEARTBEAT_S
-        )
+        poll_s = self._log_poll_s if len(self._workers) else protocol.HEARTBEAT_S
+        poll_s = 0.01 if report_again else poll_s
         with suppress(TimeoutError):
             await asyncio.wait_for(self._news.wait(), min(poll_s, max(until - time.monotonic(), 0)))
 

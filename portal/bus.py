@@ -58,7 +58,7 @@ def publish(messages: Mapping[str, str]) -> None:
     """By topic. Call it outside transactions, and not from an event loop."""
     layer = get_channel_layer()
     if layer is None:
-        _deliver(messages)
+        deliver(messages)
     elif messages:
         asyncio.run_coroutine_threadsafe(_send(layer, dict(messages)), _sending_loop()).result()
 
@@ -98,7 +98,8 @@ def listeners(topic: str) -> int:
     return len(_mailboxes.get(topic, ()))
 
 
-def _deliver(messages: Mapping[str, str]) -> None:
+def deliver(messages: Mapping[str, str]) -> None:
+    """To this process alone."""
     for topic, message in messages.items():
         for mailbox in tuple(_mailboxes.get(topic, ())):
             mailbox.put(message)
@@ -110,7 +111,7 @@ async def _relay(layer: BaseChannelLayer) -> None:
             channel = await layer.new_channel()
             await layer.group_add(_GROUP, channel)
             while True:
-                _deliver((await layer.receive(channel))["messages"])
+                deliver((await layer.receive(channel))["messages"])
         except (RedisError, OSError) as error:
             logger.warning("Could not reach Redis: %s", error)
             await asyncio.sleep(1)

@@ -12,6 +12,7 @@ from agents.protocol import Report
 from agents.slurm.messages import BridgeReport
 from portal import bus
 from portal.accounts import tokens
+from portal.api.crowd import crowd
 from portal.control import sync
 from portal.control.bridges.session import BridgeSession
 from portal.control.bridges.watching import WatchSession
@@ -21,33 +22,8 @@ from portal.sockets import CLOSE_ERROR, Socket, in_thread
 
 logger = logging.getLogger(__name__)
 
-HEARTBEAT_BATCH_S = 1.0
 WAITING_CALLS = 1024
 BRIDGE_PAUSE_S = 0.1
-
-
-class Heartbeats:
-    """One write a second for all of this process's agents, instead of one for each report."""
-
-    def __init__(self) -> None:
-        self._heard: set[int] = set()
-        self._writer: asyncio.Task[None] | None = None
-
-    def note(self, node_id: int) -> None:
-        self._heard.add(node_id)
-        if self._writer is None or self._writer.done():
-            self._writer = asyncio.create_task(self._write())
-
-    async def _write(self) -> None:
-        await asyncio.sleep(HEARTBEAT_BATCH_S)
-        heard, self._heard = self._heard, set()
-        try:
-            await in_thread(sync.note_heartbeats, heard)
-        except DatabaseError as error:
-            logger.warning("Could not store heartbeats: %s", error)
-
-
-heartbeats = Heartbeats()
 
 
 class AgentSocket(Socket):
@@ -89,6 +65,7 @@ class AgentSocket(Socket):
 
     async def disconnect(self, code: int) -> None:
         await super().disconnect(code)
+        crowd.sessions.discard(self._session)
         if self._session:
             await in_thread(self._session.close)
 
@@ -116,9 +93,13 @@ class AgentSocket(Socket):
         assert session
         async with self._turn:
             try:
-                desired = await (
-                    in_thread(session.receive, report) if report else in_thread(session.refresh)
-                )
+                if report is None:
+                    desired = await in_thread(session.refresh)
+                elif isinstance(session, sync.Session):
+                    crowd.sessions.add(session)
+                    desired = await crowd.receive(session, report)
+                else:
+                    desired = await in_thread(session.receive, report)
             except sync.SupersededError:
                 return await self.close(
                     protocol.CLOSE_SUPERSEDED, "the node was retired or has a newer session"
@@ -126,6 +107,4 @@ class AgentSocket(Socket):
             except DatabaseError as error:
                 logger.warning("Could not serve an agent: %s", error)
                 return await self.close(CLOSE_ERROR, "the portal's database does not answer")
-            if report and isinstance(session, sync.Session):
-                heartbeats.note(session.node_id)
             return await self.send(desired.model_dump_json()) if desired else None

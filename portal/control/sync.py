@@ -50,7 +50,7 @@ class Session:
         self._progress: dict[str, tuple[Progress, float, float]] = {}  # stored; first and last when
         self._intake = Intake()
         self._sampling = Sampling(node.pk)
-        self.reread_after_s = REREAD_AFTER_S
+        self.reread_after_s, self.log_pause_s = REREAD_AFTER_S, 0.0
         self._read_at = float("-inf")
         self._leases = leases.Renewals()
         self._uptime_s: float | None = None
@@ -175,6 +175,7 @@ class Session:
             acknowledged=self._sequence,
             workers=tuple(self._leases.added_to(self._open.values(), self._uptime_s)),
             forget=tuple(w.key for w in self._reported if w.ended_at and w.key not in self._open),
+            log_pause_s=self.log_pause_s,
             log_offsets=self._intake.log_offsets(self._reported),
             output_offsets=self._intake.output_offsets(self._reported),
         )
