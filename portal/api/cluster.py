@@ -12,7 +12,7 @@ from rest_framework.views import APIView
 
 from portal.api.conventions import caller
 from portal.api.spreadsheet import as_long_csv
-from portal.control import overview
+from portal.control import overview, picture
 from portal.jobs.models import Attempt
 from portal.telemetry import usage
 from portal.validation import StrictSerializer, parameters
@@ -46,7 +46,7 @@ class ClusterView(APIView):
     @extend_schema(responses=ClusterSerializer)
     def get(self, request: Request) -> Response:
         """What is free, and what is stranded. At most two seconds old."""
-        return Response(ClusterSerializer(overview.current()).data)
+        return Response(ClusterSerializer(picture.current()).data)
 
 
 class UsageParameters(StrictSerializer):

@@ -26,7 +26,7 @@ from portal.jobs.fields import SubmissionSerializer
 from portal.jobs.models import Attempt, Job, State, Worker
 from portal.speeds import summary
 from portal.telemetry import efficiency, logs, outputs
-from portal.validation import StrictSerializer, parameters
+from portal.validation import ReusedFields, StrictSerializer, parameters
 
 IDEMPOTENCY_KEY = OpenApiParameter(
     "Idempotency-Key", location="header", description="Repeating it returns the same job."
@@ -81,7 +81,7 @@ class DirectiveSerializer(serializers.Serializer[Any]):
     note = serializers.CharField()
 
 
-class JobSerializer(serializers.ModelSerializer[Job]):
+class JobSerializer(ReusedFields, serializers.ModelSerializer[Job]):
     name = serializers.CharField()
     owner = serializers.CharField(source="owner.username")
     team = serializers.CharField(source="team.name")
@@ -90,7 +90,7 @@ class JobSerializer(serializers.ModelSerializer[Job]):
     estimated_start = serializers.SerializerMethodField(
         help_text="Null unless it is queued and an estimate is possible."
     )
-    attempts = AttemptSerializer(many=True)
+    attempts = AttemptSerializer(many=True, source="all_attempts")
     tasks = serializers.SerializerMethodField(help_text="A sweep's, counted by state; else null.")
     snapshot = serializers.SerializerMethodField()
     warnings = serializers.SerializerMethodField()
@@ -131,7 +131,7 @@ class JobSerializer(serializers.ModelSerializer[Job]):
 
     @extend_schema_field(serializers.DateTimeField(allow_null=True))
     def get_estimated_start(self, job: Job) -> str | None:
-        at = estimates.stored(job).at
+        at = None if job.is_new else estimates.stored(job).at
         return serializers.DateTimeField().to_representation(at) if at else None
 
     @extend_schema_field(SubmissionSerializer)

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from statistics import fmean
 from typing import Any
 
-from django.db.models import Count, Min
+from django.db.models import Count, Min, Q
 from django.http import HttpResponse
 from django.utils import timezone
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -21,9 +21,10 @@ from portal.accounts.models import Team
 from portal.api.authentication import MetricsAuthentication
 from portal.control import overview
 from portal.control.models import Pulse, SchedulerMemory
+from portal.control.picture import current as current_picture
 from portal.inventory.models import NodeState
 from portal.jobs import queries
-from portal.jobs.models import PLACED, Hold, Job, State
+from portal.jobs.models import PLACED, Attempt, Hold, Job, State
 
 RECENT = timedelta(hours=1)
 QUANTILES = (0.5, 0.9, 0.99)
@@ -41,7 +42,7 @@ class MetricsView(APIView):
 
 class Cluster(Collector):
     def collect(self) -> Iterator[Metric]:
-        now, teams, picture = timezone.now(), list(Team.objects.all()), overview.current()
+        now, teams, picture = timezone.now(), list(Team.objects.all()), current_picture()
         yield from _queue(teams, now)
         yield from _waits(now)
         yield from _gpus(teams, picture)
@@ -70,7 +71,9 @@ def _queue(teams: list[Team], now: datetime) -> Iterator[Metric]:
 
 
 def _waits(now: datetime) -> Iterator[Metric]:
-    started = Job.objects.filter(is_sweep=False, started_at__gt=now - RECENT).order_by()
+    lately = Q(ended_at=None) | Q(ended_at__gt=now - RECENT, is_pruned=False)  # these have indexes
+    jobs = Job.objects.filter(pk__in=Attempt.objects.filter(lately).values("job"))
+    started = jobs.filter(started_at__gt=now - RECENT).order_by()
     waits = sorted(
         max((start - submitted).total_seconds(), 0)
         for submitted, start in started.values_list("submitted_at", "started_at")
@@ -90,8 +93,8 @@ def _gpus(teams: list[Team], picture: overview.Overview) -> Iterator[Metric]:
     yield _gauge("gpus", "GPUs by type and state.", ("type", "state"), states)
     loads = defaultdict(list)
     for gpu in picture.gpus:
-        if gpu.state == "held" and gpu.sample.utilization is not None:
-            loads[gpu.type,].append(gpu.sample.utilization / 100)
+        if gpu.state == "held" and (load := picture.utilization(gpu)) is not None:
+            loads[gpu.type,].append(load / 100)
     means = {kind: fmean(values) for kind, values in loads.items()}
     yield _gauge("held_gpu_utilization_ratio", "Mean over the held GPUs.", ("type",), means)
     held = queries.held_gpus("team")

@@ -96,7 +96,20 @@ class NodeSerializer(StrictSerializer, serializers.ModelSerializer[Node]):
 
     @cached_property
     def _holders(self) -> dict[int, overview.Holder]:
-        return overview.holders_by_gpu()
+        return overview.holders_by_gpu(self._nodes)
+
+    @cached_property
+    def _samples(self) -> dict[str, Sample]:
+        return live.latest(node.pk for node in self._nodes)
+
+    @cached_property
+    def _gpu(self) -> GpuSerializer:
+        return GpuSerializer()
+
+    @property
+    def _nodes(self) -> list[Node]:
+        shown: Any = self.root.instance
+        return [shown] if isinstance(shown, Node) else list(shown)
 
     @cached_property
     def _speeds(self) -> dict[str, float]:
@@ -115,19 +128,18 @@ class NodeSerializer(StrictSerializer, serializers.ModelSerializer[Node]):
 
     @extend_schema_field(GpuSerializer(many=True))
     def get_gpus(self, node: Node) -> Any:
-        samples: dict[str, Sample] = live.latest([node.pk])
         gpus = (gpu for gpu in node.gpus.all() if not gpu.removed)
         views = [
             overview.gpu_view(
                 node,
                 g,
                 self._holders.get(g.pk),
-                samples.get(g.uuid),
+                self._samples.get(g.uuid),
                 self._reserved.get(g.uuid, ""),
             )
             for g in gpus
         ]
-        return [GpuSerializer(view).data for view in views]
+        return [self._gpu.to_representation(view) for view in views]
 
     def update(self, instance: Node, validated_data: dict[str, Any]) -> Node:
         services.set_options(instance, **validated_data)

@@ -1,21 +1,21 @@
 """The one picture of the cluster that all pages and browsers share. It holds nothing private."""
 
-import hashlib
-import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import cached_property, lru_cache
 from statistics import fmean
+from typing import Any, NamedTuple
+from zlib import crc32
 
-from django.core.cache import cache
-from django.db.models import Max
+from django.db.models import Count, Max, QuerySet
 from django.utils import timezone
 
 from agents.protocol import Sample
 from agents.slurm.messages import Holder as SlurmJob
-from portal import bus
+from portal.compiled import compiled
 from portal.control import snapshot
 from portal.inventory import queries as inventory
 from portal.inventory.models import Gpu, Node, NodeState
@@ -23,12 +23,12 @@ from portal.jobs.models import PLACED, GpuClaim, Job, JobEvent, State
 from portal.reservations import queries as reservations
 from portal.speeds.learning import ServerSpeed
 from portal.speeds.queries import server_speeds
-from portal.telemetry import history, live
+from portal.telemetry import live
 from scheduler import fragmentation
 from scheduler.ledger import Ledger
 from scheduler.model import Window
 
-FRESH_S = 2
+_BLANK = Sample()
 STATES = "free, held, reserved, occupied, drained, faulty, missing, quarantined or unreachable"
 
 
@@ -53,7 +53,7 @@ class GpuView:
     note: str  # why it is out of service
     holder: Holder | None
     stranded: fragmentation.Stranded | None
-    sample: Sample = field(repr=False)  # the version, a hash of reprs, ignores live values
+    sample: Sample = field(repr=False, compare=False)
     slurm_job: SlurmJob | None = None  # a holder that was submitted to Slurm directly
 
     @property
@@ -76,6 +76,7 @@ class NodeView:
     out_because: str
     speed: ServerSpeed | None
     gpus: tuple[GpuView, ...]
+    version: int = 0
 
     @property
     def types(self) -> dict[str, int]:
@@ -100,30 +101,31 @@ class TypeView:
 
 @dataclass(frozen=True)
 class Overview:
-    at: datetime = field(repr=False)
+    at: datetime
     nodes: tuple[NodeView, ...]
     types: tuple[TypeView, ...]
     queued_jobs: int
     running_jobs: int
-    last_event: int | None
+    last_event: int
+    values: dict[str, live.Values]  # by GPU; the views' own samples are blank
 
-    @property
+    @cached_property
     def gpus(self) -> list[GpuView]:
         return [gpu for node in self.nodes for gpu in node.gpus]
 
-    @property
+    @cached_property
     def has_slurm_jobs(self) -> bool:
         return any(gpu.slurm_job for gpu in self.gpus)
 
-    @property
+    @cached_property
     def stranded(self) -> dict[str, int]:
         found = Counter(gpu.stranded.cause for gpu in self.gpus if gpu.stranded)
         return {cause: found[cause] for cause in fragmentation.CAUSES}
 
-    @property
+    @cached_property
     def totals(self) -> dict[str, float | None]:
         gpus = self.gpus
-        known = [gpu.sample.utilization for gpu in gpus if gpu.sample.utilization is not None]
+        known = [load for load in map(self.utilization, gpus) if load is not None]
         return {
             "gpus": len(gpus),
             "held": sum(kind.held for kind in self.types),
@@ -133,92 +135,116 @@ class Overview:
             "utilization": round(fmean(known), 1) if known else None,
         }
 
-    def message(self) -> str:
-        """For browsers. They show the values, and reload the rest when `version` changes."""
-        return json.dumps(
-            {
-                "at": self.at.timestamp(),
-                "version": hashlib.sha256(repr(self).encode()).hexdigest()[:16],
-                "totals": self.totals,
-                "stranded": self.stranded,
-                "gpus": {
-                    gpu.uuid: [getattr(gpu.sample, m) for m in live.METRICS] for gpu in self.gpus
-                },
-            },
-            separators=(",", ":"),
-        )
+    @cached_property
+    def by_name(self) -> dict[str, NodeView]:
+        return {node.name: node for node in self.nodes}
+
+    @property
+    def version(self) -> int:
+        """Differs when anything does but the live values."""
+        facts = self.types, self.queued_jobs, self.running_jobs, self.last_event
+        return crc32(repr((facts, [node.version for node in self.nodes])).encode())
+
+    def utilization(self, gpu: GpuView) -> float | None:
+        return self.values.get(gpu.uuid, (None,))[0]
 
 
-def current() -> Overview:
-    """At most FRESH_S old."""
-    overview: Overview | None = cache.get("overview")
-    return overview or build()
+class _Drawn(NamedTuple):
+    node: Node
+    facts: object
+    view: NodeView
 
 
-def publish() -> None:
-    overview = build()
-    cache.set("overview", overview, FRESH_S)
-    history.record(history.CLUSTER, overview.at.timestamp(), {history.CLUSTER: overview.totals})
-    bus.publish({bus.CLUSTER: overview.message()})
+_drawn: dict[int, _Drawn] = {}  # most nodes look as they did a second ago
 
 
 def build() -> Overview:
     now, nodes = timezone.now(), inventory.current_nodes()
     # Read first: if a job moves while we read the rest, the next version differs.
-    last_event = JobEvent.objects.aggregate(last=Max("id"))["last"]
+    last_event = JobEvent.objects.aggregate(last=Max("id"))["last"] or 0
     state, _ = snapshot.load(nodes, now, usage={}, with_speeds=False)
     found, rooms = fragmentation.measure(state, snapshot.policy()), Ledger.free(state).rooms
-    holders, samples = holders_by_gpu(), live.latest(node.pk for node in nodes)
-    speeds, reserved = server_speeds(), reserved_gpus(state.windows)
-    views = tuple(
-        NodeView(
-            name=node.name,
-            rack=node.rack,
-            state=node.shown_state,
-            simulated=node.simulated,
-            cpus=node.cpus,
-            free_cpus=rooms[node.name].cpus if node.name in rooms else 0,
-            memory_mib=node.memory_mib,
-            free_memory_mib=rooms[node.name].memory_mib if node.name in rooms else 0,
-            problem=node.problem,
-            unknown_workers=node.unknown_workers,
-            out_because=node.out_because,
-            speed=speeds.get(node.name),
-            gpus=tuple(
-                gpu_view(
-                    node,
-                    gpu,
-                    holders.get(gpu.pk),
-                    samples.get(gpu.uuid),
-                    reserved.get(gpu.uuid, ""),
-                    found.stranded.get(gpu.uuid),
-                )
-                for gpu in node.gpus.all()
-            ),
-        )
-        for node in sorted(nodes, key=lambda node: (_natural(node.rack), _natural(node.name)))
-    )
+    holders, speeds, reserved = holders_by_gpu(), server_speeds(), reserved_gpus(state.windows)
+    views = []
+    for node in nodes:
+        room = rooms.get(node.name)
+        free = (room.cpus, room.memory_mib) if room else (0, 0)
+        gpus = [
+            (holders.get(gpu.pk), reserved.get(gpu.uuid, ""), found.stranded.get(gpu.uuid))
+            for gpu in node.cards
+        ]
+        facts, was = (node.state, free, speeds.get(node.name), gpus), _drawn.get(node.pk)
+        if was is None or was.node is not node or was.facts != facts:
+            was = _drawn[node.pk] = _Drawn(node, facts, _node_view(node, *facts[1:]))
+        views.append(was.view)
+    views.sort(key=lambda view: (_natural(view.rack), _natural(view.name)))
+    counts = dict(_counts())
     return Overview(
         at=now,
-        nodes=views,
+        nodes=tuple(views),
         types=_types(views, found),
-        queued_jobs=Job.objects.filter(state=State.QUEUED, is_sweep=False).count(),
-        running_jobs=Job.objects.filter(state__in=PLACED, is_sweep=False).count(),
+        queued_jobs=counts.pop(State.QUEUED, 0),
+        running_jobs=sum(counts.values()),
         last_event=last_event,
+        values=live.values(node.pk for node in nodes),
     )
 
 
-def holders_by_gpu() -> dict[int, Holder]:
-    columns = (
-        f"worker__attempt__job__{name}"
-        for name in ("id", "given_name", "task_index", "owner__username", "team__name")
+def _node_view(
+    node: Node,
+    free: tuple[int, int],
+    speed: ServerSpeed | None,
+    gpus: list[tuple[Holder | None, str, fragmentation.Stranded | None]],
+) -> NodeView:
+    view = NodeView(
+        name=node.name,
+        rack=node.rack,
+        state=node.shown_state,
+        simulated=node.simulated,
+        cpus=node.cpus,
+        free_cpus=free[0],
+        memory_mib=node.memory_mib,
+        free_memory_mib=free[1],
+        problem=node.problem,
+        unknown_workers=node.unknown_workers,
+        out_because=node.out_because,
+        speed=speed,
+        gpus=tuple(
+            gpu_view(node, gpu, holder, None, reserved_for, stranded)
+            for gpu, (holder, reserved_for, stranded) in zip(node.cards, gpus, strict=True)
+        ),
     )
-    return {
-        gpu: Holder(job, Job.display_name(job, name, index), owner, team)
-        for gpu, job, name, index, owner, team in GpuClaim.objects.filter(
-            ended_at=None
-        ).values_list("gpu", *columns)
-    }
+    return replace(view, version=crc32(repr(view).encode()))
+
+
+@compiled
+def _counts() -> QuerySet[Job, tuple[str, int]]:
+    jobs = Job.objects.filter(state__in=(State.QUEUED, *PLACED), is_sweep=False)
+    return jobs.order_by().values_list("state").annotate(Count("pk"))
+
+
+def holders_by_gpu(nodes: Iterable[Node] | None = None) -> dict[int, Holder]:
+    rows = _all_held() if nodes is None else _held_on([node.pk for node in nodes])
+    return {row[0]: _holder(*row[1:]) for row in rows}
+
+
+@lru_cache(maxsize=20_000)
+def _holder(job: int, name: str, index: int | None, owner: str, team: str) -> Holder:
+    return Holder(job, Job.display_name(job, name, index), owner, team)
+
+
+def _held() -> QuerySet[GpuClaim, Any]:
+    names = "id", "given_name", "task_index", "owner__username", "team__name"
+    claims = GpuClaim.objects.filter(ended_at=None).order_by()
+    return claims.values_list("gpu", *(f"worker__attempt__job__{name}" for name in names))
+
+
+_all_held = compiled(_held)
+
+
+@compiled
+def _held_on(nodes: list[int]) -> QuerySet[GpuClaim, Any]:
+    return _held().filter(gpu__node__in=nodes)
 
 
 def reserved_gpus(windows: Iterable[Window] | None = None) -> dict[str, str]:
@@ -264,11 +290,11 @@ def gpu_view(
             bool(gpu.parent_uuid),
             gpu.link_group,
         ),
-        *(state, note, holder, stranded, sample or Sample(), slurm_job),
+        *(state, note, holder, stranded, sample or _BLANK, slurm_job),
     )
 
 
-def _types(nodes: tuple[NodeView, ...], found: fragmentation.Fragmentation) -> tuple[TypeView, ...]:
+def _types(nodes: Iterable[NodeView], found: fragmentation.Fragmentation) -> tuple[TypeView, ...]:
     by_type = defaultdict(list)
     for node in nodes:
         for gpu in node.gpus:
@@ -292,6 +318,7 @@ def _types(nodes: tuple[NodeView, ...], found: fragmentation.Fragmentation) -> t
     return tuple(views)
 
 
+@lru_cache(maxsize=20_000)
 def _natural(name: str) -> str:
     """So that node-2 comes before node-10."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)

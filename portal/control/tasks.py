@@ -9,7 +9,7 @@ from portal import celery, locks, wakeups
 from portal.accounting import budgets, pruning, summing
 from portal.background import Chore
 from portal.celery import app
-from portal.control import extensions, overview, tick
+from portal.control import extensions, picture, tick
 from portal.health import failing, idling
 from portal.inventory.models import Node
 from portal.telemetry import history
@@ -43,7 +43,7 @@ def run_tick() -> None:
 def publish() -> None:
     if lock := locks.try_to_take("publish"):  # or an older picture could follow a newer one
         with lock:
-            overview.publish()
+            picture.publish()
 
 
 def roll_up() -> None:

@@ -7,13 +7,14 @@ from django.http import HttpResponse
 from django.shortcuts import render
 
 from portal.control import overview
+from portal.control.picture import current as current_picture
 from portal.jobs import queries
-from portal.jobs.models import ENDED, Job
+from portal.jobs.models import ENDED, PLACED, Job, State
+from portal.web import map as gpu_map
 from portal.web.common import SignedIn
 from scheduler import words
 
-SHOWN_JOBS = 3
-DENSE_FROM_GPUS = 160
+SHOWN_JOBS, SHOWN_ROWS = 3, 6
 EXPLANATIONS = {
     "short_of_cpus": "The GPUs would do, but their node has too few CPUs left.",
     "short_of_memory": "The GPUs would do, but their node has too little memory left.",
@@ -31,12 +32,12 @@ class Problem:
 
 
 def dashboard(request: SignedIn) -> HttpResponse:
-    picture = overview.current()
+    picture = current_picture()
     jobs = Job.objects.select_related("owner", "team").defer("stored_payload")
     mine = jobs.filter(owner=request.user, parent=None)
-    active = list(mine.exclude(state__in=ENDED)[:SHOWN_JOBS])
+    active = list(mine.filter(state__in=(State.QUEUED, *PLACED))[:SHOWN_JOBS])
     context = {
-        **_map(picture),
+        **gpu_map.context(request, picture),
         "problems": problems(picture, for_admin=request.user.is_admin),
         "mine": [*active, *mine.filter(state__in=ENDED)[: SHOWN_JOBS - len(active)]],
         "queue": queries.waiting().select_related("owner").defer("stored_payload")[:SHOWN_JOBS],
@@ -45,7 +46,7 @@ def dashboard(request: SignedIn) -> HttpResponse:
 
 
 def fragmentation(request: SignedIn) -> HttpResponse:
-    picture = overview.current()
+    picture = current_picture()
     # By cause, then by node and nearest job.
     groups: dict[str, dict[tuple[str, int], list[overview.GpuView]]] = defaultdict(
         lambda: defaultdict(list)
@@ -55,23 +56,20 @@ def fragmentation(request: SignedIn) -> HttpResponse:
             if gpu.stranded:
                 groups[gpu.stranded.cause][node.name, gpu.stranded.job].append(gpu)
     jobs = Job.objects.defer("stored_payload").in_bulk(
-        {job for group in groups.values() for _, job in group}
+        {job for group in groups.values() for _, job in list(group)[:SHOWN_ROWS]}
     )
     causes = [
         {
             "code": cause,
             "count": count,
             "explanation": EXPLANATIONS[cause],
-            "rows": [(node, gpus, jobs[job]) for (node, job), gpus in groups[cause].items()],
+            "rows": [(node, gpus, jobs.get(job)) for (node, job), gpus in groups[cause].items()],
         }
         for cause, count in picture.stranded.items()
     ]
-    return render(request, "fragmentation.html", {**_map(picture), "causes": causes})
-
-
-def _map(picture: overview.Overview) -> dict[str, object]:
-    totals = picture.totals
-    return {"overview": picture, "totals": totals, "dense": len(picture.gpus) >= DENSE_FROM_GPUS}
+    return render(
+        request, "fragmentation.html", {**gpu_map.context(request, picture), "causes": causes}
+    )
 
 
 def problems(picture: overview.Overview, for_admin: bool) -> list[Problem]:

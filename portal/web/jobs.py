@@ -5,7 +5,7 @@ from django.http import Http404, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.http import require_POST
 
-from portal.control import extensions, overview
+from portal.control import extensions, picture
 from portal.forecast import advice, estimates
 from portal.health import idling
 from portal.jobs import access, queries, services, submission, sweeps
@@ -73,7 +73,7 @@ def submit(request: SignedIn, pk: int | None = None) -> HttpResponse:
             return redirect(
                 services.submit(request.user, data, key and f"{key}:{services.digest_of(data)}")
             )
-    context = {"form": form, "like": pk, "overview": overview.current()}
+    context = {"form": form, "like": pk, "overview": picture.current()}
     return render(request, "jobs/submit.html", context, status=400 if form.errors else 200)
 
 

@@ -2,13 +2,14 @@ from urllib.parse import urlsplit
 
 from django import forms
 from django.contrib import messages
+from django.core.paginator import Paginator
 from django.http import HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_POST
 
 from agents.slurm.messages import Holder
-from portal.control import overview
+from portal.control import overview, picture
 from portal.inventory import bridges, installer, queries, services
 from portal.inventory.models import Bridge, Gpu, JoinToken, Node
 from portal.jobs.models import Worker
@@ -16,6 +17,7 @@ from portal.speeds.queries import server_speeds
 from portal.telemetry import live
 from portal.web.common import SignedIn, admins_only, back, errors_as_messages, portal_url, posted
 
+PAGE_SIZE = 100
 ENFORCEABLE = {
     "gpus": (
         "GPUs",
@@ -47,14 +49,16 @@ class OptionsForm(forms.ModelForm[JoinToken]):
 
 
 def node_list(request: SignedIn) -> HttpResponse:
-    context = {"overview": overview.current(), "retired": Node.objects.exclude(retired_at=None)}
+    shown = picture.current()
+    page = Paginator(shown.nodes, PAGE_SIZE).get_page(request.GET.get("page"))
+    context = {"overview": shown, "page": page, "retired": Node.objects.exclude(retired_at=None)}
     in_use = Bridge.objects.filter(retired_at=None)
     return render(request, "nodes/list.html", {**context, "bridges": in_use})
 
 
 def detail(request: SignedIn, name: str) -> HttpResponse:
     node = get_object_or_404(queries.with_gpus(), name=name)
-    holders, samples = overview.holders_by_gpu(), live.latest([node.pk])
+    holders, samples = overview.holders_by_gpu([node]), live.latest([node.pk])
     reserved = overview.reserved_gpus()
     workers = Worker.objects.filter(node=node, released_at=None).select_related(
         "attempt__job__owner"

@@ -11,17 +11,21 @@ from agents.logs import Log
 from portal import bus, turns
 from portal.accounts import identity
 from portal.accounts.models import Scope, User
-from portal.control import overview
+from portal.control import picture
 from portal.jobs import access, queries
 from portal.jobs.models import Job
 from portal.sockets import Socket, T, in_thread
 from portal.telemetry.logs import log_of
+from portal.web.feed import Feed
 
 RECHECK_S = 3.0
 LOG_POLL_S = 0.2
 SOCKETS_AT_FULL_PACE = 8  # a user who has more open follows each log more slowly
 LOG_TAIL_BYTES = 256 << 10
 CLOSE_FORBIDDEN = 4403
+MOST_WISH_CHARACTERS = 16 << 10
+
+_fetching: dict[float, asyncio.Task[picture.Picture]] = {}
 
 
 class MemberSocket(Socket):
@@ -59,11 +63,33 @@ class MemberSocket(Socket):
 
 
 class ClusterSocket(MemberSocket):
+    _feed: Feed | None = None
+
+    def allows(self, user: User) -> bool:
+        self._feed = self._feed or Feed(user.username)
+        return True
+
+    async def receive(self, text_data: str | None = None, bytes_data: bytes | None = None) -> None:
+        if self._feed and text_data and len(text_data) <= MOST_WISH_CHARACTERS:
+            self._feed.hear(text_data)
+
     async def stream(self) -> None:
-        with bus.subscribe(bus.CLUSTER) as pictures:
-            await self.send(await self.in_turn(lambda: overview.current().message()))
+        assert self._feed
+        with bus.subscribe(bus.CLUSTER) as stamps:
+            shown = await self.in_turn(picture.latest)
             while True:
-                await self.send(await pictures.get())
+                await self.send(self._feed.message(shown))
+                shown = await _fetched(float(await stamps.get()))
+
+
+async def _fetched(stamp: float) -> picture.Picture:
+    """One socket waits for a thread, and the others for that one."""
+    if found := picture.at_hand(stamp):
+        return found
+    if stamp not in _fetching:
+        _fetching.clear()
+        _fetching[stamp] = asyncio.create_task(in_thread(picture.latest))
+    return await asyncio.shield(_fetching[stamp])
 
 
 class LogSocket(MemberSocket):

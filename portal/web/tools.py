@@ -13,7 +13,7 @@ from django.views.decorators.cache import never_cache
 
 from gpuyard import units
 from portal.accounts.models import User
-from portal.control import overview
+from portal.control import picture
 from portal.interactive import gateway, origins, visits
 from portal.inventory.models import ClusterOptions
 from portal.jobs import access, interactive, services
@@ -78,7 +78,7 @@ def start(request: SignedIn) -> HttpResponse:
         "tools": interactive.TOOLS.items(),
         "mine": interactive.live_jobs(request.user),
         "longest": longest_s and units.format_duration(longest_s),
-        "overview": overview.current(),
+        "overview": picture.current(),
     }
     return render(request, "tools/start.html", context, status=400 if form.errors else 200)
 

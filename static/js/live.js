@@ -1,5 +1,5 @@
-// Values come straight off the socket. When the cluster's state changes, the page's
-// [data-live] parts are fetched again, so that they are drawn in one place: on the server.
+// Totals, values and the map's tiles come straight off the socket. When the cluster's state changes,
+// the page's [data-live] parts are fetched again, so that they are drawn in one place: on the server.
 import { isSelected, morph } from "./morph.js";
 import { keepOpen } from "./socket.js";
 import { localizeTimes } from "./times.js";
@@ -12,6 +12,9 @@ let picture;
 let heardAt = Date.now();
 let drawn = { version: null, at: Date.now() };
 let redrawing = false;
+let concernsMe = false;
+let told = { socket: null, wish: "" };
+let tilesMeanwhile = {};
 
 const known = (format) => (value) => (value === null ? "–" : format(value));
 const percent = known((value) => `${Math.round(value)}%`);
@@ -26,9 +29,32 @@ function write(element, text) {
   if (element && element.textContent !== text && !isSelected(element)) element.textContent = text;
 }
 
+/** The server sends only the nodes that this page shows. */
+function tellWhatIsShown(socket) {
+  const nodes = [...document.querySelectorAll("[data-node]")].map((node) => node.dataset.node);
+  const wish = JSON.stringify({ nodes, tiles: Boolean(document.getElementById("map")) });
+  if (socket !== told.socket || wish !== told.wish) socket.send(wish);
+  told = { socket, wish };
+}
+
+function showTiles(tiles) {
+  if (!Object.keys(tiles).length) return;
+  const parser = document.createElement("template");
+  for (const tile of document.querySelectorAll("#map .gpu")) {
+    if (!Object.hasOwn(tiles, tile.dataset.key)) continue;
+    parser.innerHTML = tiles[tile.dataset.key];
+    const fresh = parser.content.firstChild;
+    if (fresh.nodeName === tile.nodeName) morph(tile, fresh);
+    else tile.replaceWith(fresh);
+  }
+  highlight();
+}
+
 function showValues() {
+  for (const total of document.querySelectorAll("[data-total]")) write(total, String(picture.totals[total.dataset.total]));
   write(document.querySelector("[data-utilization]"), percent(picture.totals.utilization));
   for (const gpu of document.querySelectorAll("[data-gpu]")) {
+    if (!Object.hasOwn(picture.gpus, gpu.dataset.gpu)) continue;
     const values = picture.gpus[gpu.dataset.gpu] ?? [null, null, null, null];
     gpu.style.setProperty("--load", `${values[0] ?? 0}%`);
     for (const cell of gpu.querySelectorAll("[data-metric]")) {
@@ -41,15 +67,19 @@ function showValues() {
 function highlight() {
   const wanted = search?.value.trim().toLowerCase();
   for (const gpu of document.querySelectorAll("#map .gpu")) {
-    gpu.classList.toggle("dimmed", Boolean(wanted) && !gpu.title.toLowerCase().includes(wanted));
+    const words = [gpu.title, gpu.classList.contains("stranded") ? "stranded" : "held".repeat(gpu.classList.contains("held"))];
+    words.push(gpu.closest(".node").dataset.key, gpu.closest(".rack").dataset.key);
+    gpu.classList.toggle("dimmed", Boolean(wanted) && !words.join("\n").toLowerCase().includes(wanted));
   }
 }
 
 async function redraw() {
   const every = document.querySelector("[data-busy]") ? 0 : REDRAW_EVERY_MS;
-  const due = picture && (picture.version !== drawn.version || Date.now() - drawn.at > every);
-  if (!due || redrawing || document.hidden) return;
-  redrawing = true;
+  const age = Date.now() - drawn.at;
+  // With many browsers open, the server asks for a pause between redraws for other people's jobs.
+  const due = picture && age >= picture.pause_s * 1000 && (picture.version !== drawn.version || age > every);
+  if (!(due || concernsMe) || redrawing || document.hidden) return;
+  [redrawing, concernsMe, tilesMeanwhile] = [true, false, {}];
   const version = picture.version;
   try {
     const response = await fetch(location.href, { redirect: "error", signal: AbortSignal.timeout(20_000) });
@@ -62,6 +92,8 @@ async function redraw() {
       if (replacement) morph(part, replacement);
     }
     drawn = { version, at: Date.now() };
+    showTiles(tilesMeanwhile); // they may be newer than the page
+    showValues();
     highlight();
     document.dispatchEvent(new Event("redrawn"));
   } catch {
@@ -82,14 +114,20 @@ function showAge() {
 
 keepOpen(
   () => "/ws/cluster/",
-  (message) => {
+  (message, socket) => {
     picture = JSON.parse(message);
     heardAt = Date.now();
+    const job = Number(document.querySelector("[data-job]")?.dataset.job);
+    concernsMe ||= picture.moved.owners.includes(document.body.dataset.user) || picture.moved.jobs.includes(job);
+    Object.assign(tilesMeanwhile, picture.tiles);
+    tellWhatIsShown(socket);
+    showTiles(picture.tiles);
     if (!document.hidden) showValues();
     showAge();
     redraw();
   },
 );
 setInterval(showAge, 1000);
+highlight();
 search?.addEventListener("input", highlight);
 document.addEventListener("visibilitychange", redraw);

@@ -8,7 +8,7 @@ export function keepOpen(path, onMessage) {
     socket.binaryType = "arraybuffer";
     socket.onmessage = ({ data }) => {
       pause = 250;
-      onMessage(data);
+      onMessage(data, socket);
     };
     socket.onclose = () => {
       timer = setTimeout(dial, pause * (1 + Math.random()));

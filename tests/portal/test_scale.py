@@ -1,19 +1,24 @@
 """What keeps a large cluster quick must not change an answer. Times are in benchmarks/."""
 
+import json
 import re
 from datetime import timedelta
 
 import pytest
+from django.core.cache import cache
 from django.utils import timezone
 
 from portal import paging
 from portal.api import spreadsheet
 from portal.compiled import compiled
-from portal.control import active, reasons, snapshot
+from portal.control import active, picture, reasons, snapshot
+from portal.forecast import advice
 from portal.inventory import queries as inventory
 from portal.inventory.models import Gpu, Node
 from portal.jobs import services
 from portal.jobs.models import Job
+from portal.web import map as gpu_map
+from portal.web.feed import Feed
 from tests.portal.conftest import body
 
 
@@ -120,3 +125,49 @@ def test_a_long_csv_comes_in_pieces_and_is_the_same(lab, monkeypatch):
     monkeypatch.setattr(spreadsheet, "BATCH", 2)
     assert body(lab.api().get("/api/v1/usage.csv")) == whole
     assert whole.count(b"\n") == 4
+
+
+def test_among_many_jobs_advice_comes_from_the_worker_and_is_the_same(lab, monkeypatch):
+    lab.agent(gpus=2).start(lab.submit(time_limit_s=600))
+    path = f"/api/v1/jobs/{lab.submit(gpus=2).pk}/why/"
+    at_once = lab.api().get(path).json()
+    cache.clear()
+    monkeypatch.setattr(advice, "MANY_JOBS", 2)
+    assert lab.api().get(path).json()["estimated_start"] is None
+    advice.answer_the_latest()
+    assert lab.api().get(path).json()["estimated_start"] == at_once["estimated_start"] is not None
+
+
+def test_a_browser_gets_its_own_nodes_and_each_tile_when_it_changes(lab):
+    first, _ = lab.agent("n1", gpus=1), lab.agent("n2", gpus=1)
+    feed, uuid = Feed("owner"), first.devices[0].uuid
+    feed.hear('{"nodes": ["n1", "gone"], "tiles": true}')
+
+    def next_message():
+        picture.publish()
+        return json.loads(feed.message(picture.latest()))
+
+    assert list(next_message()["tiles"]) == [uuid]
+    first.sample()
+    message = next_message()
+    assert (message["gpus"], message["tiles"]) == ({uuid: [80, 1000, None, 100]}, {})
+    job = lab.submit(name='<i>"', only_nodes=["n1"])
+    message = next_message()
+    assert message["moved"] == {"jobs": [job.pk], "owners": ["owner"]}
+    assert "held mine" in message["tiles"][uuid]
+    assert "&lt;i&gt;&quot;" in message["tiles"][uuid]
+
+
+def test_a_large_map_comes_in_parts_and_can_be_searched(lab, monkeypatch):
+    monkeypatch.setattr(gpu_map, "MOST_NODES", 2)
+    monkeypatch.setattr(gpu_map, "NODES_A_PART", 2)
+    for number in (1, 2, 10):
+        lab.agent(f"n{number}")
+    lab.submit(lab.outsider, only_nodes=["n10"])
+
+    def shown(query):
+        return re.findall(r'data-node="(\w+)"', lab.browser().get(f"/?{query}").text)
+
+    assert shown("") == shown("part=x") == ["n1", "n2"]
+    assert shown("part=2") == shown("find=SPEECH") == ["n10"]
+    assert shown("find=nobody") == []

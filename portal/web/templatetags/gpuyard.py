@@ -1,14 +1,16 @@
 from collections import Counter
 from datetime import datetime, timedelta
+from functools import lru_cache
 from typing import Any
 
 from django import template
 from django.urls import reverse
 from django.utils import timezone
 from django.utils.html import format_html, format_html_join
+from django.utils.safestring import mark_safe
 
 from gpuyard.units import format_duration, format_wait
-from portal.control.overview import GpuView
+from portal.control.overview import GpuView, NodeView, Overview
 from portal.jobs import interactive, sweeps
 from portal.jobs.models import ENDED, Job
 from portal.jobs.spec import Resources
@@ -149,27 +151,41 @@ def nav_link(context: template.RequestContext, name: str, label: str, *also: str
 
 
 @register.simple_tag
-def gpu_tile(gpu: GpuView, reader: str) -> str:
-    """A tag rather than a template, since a page draws thousands."""
+def gpu_tiles(node: NodeView, overview: Overview, reader: str) -> str:
+    """A tag rather than a template, since a page draws hundreds."""
+    return mark_safe("".join(gpu_tile(gpu, reader, overview.utilization(gpu)) for gpu in node.gpus))
+
+
+def gpu_tile(gpu: GpuView, reader: str, load: float | None = None) -> str:
+    tile = _tile(gpu, bool(gpu.holder and gpu.holder.owner == reader))
+    if load is None:
+        return tile
+    # Users' text has no bare quote or bracket left, so it cannot look like these.
+    tile = tile.replace('"--load:0%"', f'"--load:{load:.0f}%"')
+    return tile.replace(f'"utilization">{UNKNOWN}<', f'"utilization">{load:.0f}%<')
+
+
+@lru_cache(maxsize=8192)
+def _tile(gpu: GpuView, is_mine: bool) -> str:
     what = f"{'MIG instance on ' * gpu.is_mig}GPU {gpu.index}, {gpu.type}"
-    holder, load = gpu.holder, gpu.sample.utilization
+    holder = gpu.holder
     if holder and not gpu.is_faulty:
         return format_html(
-            '<a class="gpu held{}" href="{}" data-key="{}" data-gpu="{}" data-sizes="--load:{}%" '
+            '<a class="gpu held{}" href="{}" data-key="{}" data-gpu="{}" data-sizes="--load:0%" '
             'title="{}"><span>{}</span><b data-metric="utilization">{}</b></a>',
-            " mine" * (holder.owner == reader),
+            " mine" * is_mine,
             reverse("job", args=[holder.job]),
-            *(gpu.uuid, gpu.uuid, round(load or 0)),
+            *(gpu.uuid, gpu.uuid),
             f"{what}: #{holder.job} {holder.name}, {holder.owner} in {holder.team}",
-            *(holder.owner, reading(load, "%")),
+            *(holder.owner, UNKNOWN),
         )
     if (direct := gpu.slurm_job) and not gpu.is_faulty:
         return format_html(
-            '<div class="gpu held direct" data-key="{}" data-gpu="{}" data-sizes="--load:{}%" '
+            '<div class="gpu held direct" data-key="{}" data-gpu="{}" data-sizes="--load:0%" '
             'title="{}"><span>{}</span><b data-metric="utilization">{}</b></div>',
-            *(gpu.uuid, gpu.uuid, round(load or 0)),
+            *(gpu.uuid, gpu.uuid),
             f"{what}: Slurm's job {direct.id} {direct.name}, of {direct.account or 'someone'}",
-            *(direct.account or "Slurm", reading(load, "%")),
+            *(direct.account or "Slurm", UNKNOWN),
         )
     label = CAUSES[gpu.stranded.cause] if gpu.stranded else gpu.state
     return format_html(

@@ -1,0 +1,60 @@
+"""What one browser is sent of each picture: the totals, and the nodes that its page shows."""
+
+import json
+from contextlib import suppress
+
+from pydantic import BaseModel, Field, ValidationError
+
+from portal import bus
+from portal.control.overview import NodeView
+from portal.control.picture import Picture
+from portal.web.templatetags.gpuyard import gpu_tile
+
+MOST_NODES = 128
+REDRAWS_A_SECOND = 4  # that all the browsers of one process ask for, unless their own jobs move
+
+
+class Wish(BaseModel):
+    nodes: list[str] = Field(max_length=MOST_NODES)
+    tiles: bool = False
+
+
+class _Values:
+    """As JSON, by node, of the latest picture that any browser was sent."""
+
+    of: Picture | None = None
+    texts: dict[str, str]
+
+
+class Feed:
+    def __init__(self, reader: str) -> None:
+        self._reader = reader
+        self._wish: Wish | None = None
+        self._versions: dict[str, int] = {}
+
+    def hear(self, text: str) -> None:
+        with suppress(ValidationError):
+            self._wish, self._versions = Wish.model_validate_json(text), {}
+
+    def message(self, picture: Picture) -> str:
+        known, wish = picture.overview.by_name, self._wish
+        names = wish.nodes if wish else known if len(known) <= MOST_NODES else ()
+        nodes = [known[name] for name in names if name in known]
+        values = ",".join(filter(None, (_values(picture, node) for node in nodes)))
+        changed = [
+            n for n in nodes if wish and wish.tiles and self._versions.get(n.name) != n.version
+        ]
+        self._versions |= {node.name: node.version for node in changed}
+        tiles = {gpu.uuid: gpu_tile(gpu, self._reader) for node in changed for gpu in node.gpus}
+        pause_s = bus.listeners(bus.CLUSTER) // REDRAWS_A_SECOND
+        own = f'"pause_s":{pause_s},"gpus":{{{values}}},"tiles":{json.dumps(tiles)}'
+        return f"{{{picture.head},{own}}}"
+
+
+def _values(picture: Picture, node: NodeView) -> str:
+    if _Values.of is not picture:
+        _Values.of, _Values.texts = picture, {}
+    if node.name not in _Values.texts:
+        values = {gpu.uuid: picture.overview.values.get(gpu.uuid) for gpu in node.gpus}
+        _Values.texts[node.name] = json.dumps(values, separators=(",", ":"))[1:-1]
+    return _Values.texts[node.name]
