@@ -56,7 +56,7 @@ def main(jobs: int) -> None:
         env |= {"GPUYARD_DATA_DIR": f"{site.folder}/b", "DATABASE_URL": ""}
         measure("restore into SQLite", env, server, "restore", ours)
         click.echo(
-            f"{ours.stat().st_size >> 20} MB. With its logs, backup / pg_dump is {made / dumped:.1f}, "
+            f"{ours.stat().st_size >> 20} MB. backup / pg_dump is {made / dumped:.1f}, "
             f"and restore / pg_restore is {restored / loaded:.1f}."
         )
 

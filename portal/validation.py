@@ -29,7 +29,14 @@ class StrictSerializer(serializers.Serializer[Any]):
     def to_internal_value(self, data: Any) -> Any:
         if isinstance(data, Mapping):
             refuse_unknown(data, self.fields)
+            if self.root is not self and getattr(self.root, "partial", False):
+                self._require_all(data)
         return super().to_internal_value(data)
+
+    def _require_all(self, data: Mapping[str, Any]) -> None:
+        """A PATCH may leave out a field, but no part of one that it replaces."""
+        if missing := [k for k, field in self.fields.items() if field.required and k not in data]:
+            raise serializers.ValidationError({k: ["This field is required."] for k in missing})
 
 
 class ReusedFields(serializers.Serializer[Any]):

@@ -36,3 +36,9 @@ def test_a_template_that_could_not_be_submitted_is_not_saved(lab):
     lab.agent()
     answer = lab.api().post("/api/v1/templates/", {"name": "t", "spec": {"comand": "x"}})
     assert "Did you mean command?" in answer.text
+
+
+def test_a_patch_must_give_each_parameter_whole(lab):
+    template = lab.owner.templates.create(name="t", spec={"command": "true"})
+    answer = lab.api().patch(f"/api/v1/templates/{template.pk}/", {"parameters": [{}]})
+    assert answer.json() == {"parameters": {"0": {"name": ["This field is required."]}}}
