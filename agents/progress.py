@@ -142,6 +142,13 @@ def _reported(path: Path) -> Progress | None:
         with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
             if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
                 return None
-            return Progress.model_validate({**json.loads(file.read(512)), "source": "report"})
-    except (OSError, ValueError, TypeError, RecursionError):
+            return parse_report(file.read(512))
+    except OSError:
+        return None
+
+
+def parse_report(text: str | bytes) -> Progress | None:
+    try:
+        return Progress.model_validate({**json.loads(text[:512]), "source": "report"})
+    except (ValueError, TypeError, RecursionError):
         return None

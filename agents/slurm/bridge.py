@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
@@ -16,7 +16,7 @@ from agents import protocol
 from agents.journal import LaunchError, current_boot_id
 from agents.launch import own_account
 from agents.link import ANSWER_TIMEOUT_S, Link, own_folder
-from agents.protocol import LogChunk
+from agents.protocol import LogChunk, Progress
 from agents.racing import first_of
 from agents.slurm import sbatch
 from agents.slurm.deputies import Deputy, owner_of
@@ -188,6 +188,7 @@ class Bridge:
             self._news.clear()
             is_beat = time.monotonic() >= next_beat
             nodes = (n for n in self._picture.nodes.values() if n != told.nodes.get(n.name))
+            jobs = tuple(islice(self._job_news(told, is_beat), AT_ONCE))
             report = BridgeReport(
                 boot_id=boot_id,
                 sequence=self._sequence + 1,
@@ -195,7 +196,8 @@ class Bridge:
                 site=self._site if self._site != told.site else None,
                 problem=self._problem,
                 nodes=tuple(islice(nodes, AT_ONCE)),
-                jobs=tuple(islice(self._job_news(told, is_beat), AT_ONCE)),
+                jobs=jobs,
+                progress=self._progress(self._desk_of if is_beat else (job.key for job in jobs)),
                 logs=tuple(self._chunks()),
             )
             has_news = report.site or report.nodes or report.jobs or report.logs
@@ -232,6 +234,10 @@ class Bridge:
                 report = report.model_copy(update=unended if ends is None else {"log_ends": ends})
             if report != told.jobs.get(key) or (report.ended_at and is_beat):
                 yield report
+
+    def _progress(self, keys: Iterable[str]) -> dict[str, Progress]:
+        found = ((key, self._desk_of[key].followers[key].progress) for key in keys)
+        return {key: progress for key, progress in found if progress}
 
     def _chunks(self) -> Iterator[LogChunk]:
         room = UPLOAD_BYTES

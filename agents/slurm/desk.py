@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from agents import progress
 from agents.protocol import LogChunk
 from agents.slurm import notes, sbatch
 from agents.slurm.deputies import DeputyError
@@ -100,7 +101,12 @@ class Desk:
         for folder, entry in entries.items():
             assert entry.launch
             ranks[folder] = len(entry.keys) if sbatch.runs_on_each_node(entry.launch) else 1
-            names = ["start", "pulse", *(f"end-{rank}" for rank in range(ranks[folder]))]
+            names = [
+                "start",
+                "pulse",
+                progress.FILE_NAME,
+                *(f"end-{rank}" for rank in range(ranks[folder])),
+            ]
             asked[folder] = {
                 "notes": names + ([] if entry.report.started_at else ["shares"]),
                 "offsets": [self._logs.wanted_from(key) for key in entry.keys],
@@ -111,6 +117,8 @@ class Desk:
         for folder, entry in entries.items():
             answer = answers[folder]
             found[entry.key] = notes.read(answer["notes"], ranks[folder])
+            if reported := progress.parse_report(answer["notes"][progress.FILE_NAME]):
+                self.followers[entry.key].progress = reported
             for rank, offset, data in answer["chunks"]:
                 key = entry.keys[rank]
                 self._logs.next[key] = LogChunk(key=key, offset=offset, data=base64.b64decode(data))

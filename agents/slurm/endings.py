@@ -7,6 +7,8 @@ from agents.slurm.messages import Ending
 from agents.slurm.notes import End
 
 CLOCKS_DIFFER_S = 2
+CLEARING_UP_S = 60
+MOST_TRIES = 4
 _BY_SLURM: dict[str, tuple[Ending, str]] = {
     "CANCELLED": ("cancelled", "Cancelled in Slurm."),
     "TIMEOUT": ("time_limit", "Slurm ended it at its time limit."),
@@ -56,17 +58,24 @@ def after_start(row: JobRow | None, end: End | None, was_requeued: bool, now: fl
     return Ended("exit", at, end.exit_code, rank=end.rank)
 
 
-def before_start(row: JobRow, folder: str, now: float) -> Ended | None:
-    """Of a job that Slurm has ended before its command began. None if it may be submitted again."""
-    if row.state == "CANCELLED":
+def before_start(
+    row: JobRow, tries: int, restarted_at: float, folder: str, now: float
+) -> Ended | None:
+    """Of a job that Slurm has ended before its command began. None if it may be submitted again.
+
+    After a crash, slurmctld kills the runs that it has forgotten. A job with one of their ids then
+    shows as failed or cancelled.
+    """
+    is_a_victim = bool(row.nodes) and 0 <= row.ended_at - restarted_at <= CLEARING_UP_S
+    if row.state == "CANCELLED" and not is_a_victim:
         return Ended("cancelled", now, None, _BY_SLURM[row.state][1])
-    if row.state in ("FAILED", "DEADLINE", "TIMEOUT", "OUT_OF_MEMORY"):
-        text = (
-            f"Slurm's job {row.id} ended as {row.state} ({row.reason or 'no reason given'}) before "
-            f"its command began. Its nodes must be able to write to {folder}."
-        )
-        return Ended("launch_error", now, None, text)
-    return None
+    if tries < MOST_TRIES:
+        return None
+    text = (
+        f"Slurm's job {row.id} ended as {row.state} ({row.reason or 'no reason given'}) before its "
+        f"command began, in {tries} tries. Its nodes must be able to write to {folder}."
+    )
+    return Ended("launch_error", now, None, text)
 
 
 def _came_first(end: End | None, row: JobRow) -> bool:

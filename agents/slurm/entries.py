@@ -1,9 +1,10 @@
 """The bridge's journal: one file for each job, on disk before sbatch runs."""
 
 import logging
+import time
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from agents.journal import JournalError, read_json, write_json
 from agents.logs import sync_path
@@ -17,6 +18,7 @@ class Entry(BaseModel):
     launch: SlurmLaunch | None = None  # None for a job of which an earlier journal knew
     account: str = ""  # "" is the bridge's own
     folder: str = ""
+    made_at: float = Field(default_factory=time.time)
     tries: int = 0  # counted before each sbatch
     is_barred: bool = False  # we have taken its right to start
 

@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from agents.injob.hostlist import expand
+from agents.protocol import Progress
 from agents.slurm import endings, sbatch, versions
 from agents.slurm.deputies import Deputy, FileError
 from agents.slurm.endings import Ended
@@ -32,7 +33,6 @@ LONGEST_DOUBT_S = 60.0
 CANCEL_AGAIN_S = 15.0
 FRESH_S = 3.0  # no job is signalled on an older poll's word
 DEAD_AFTER_S = 20.0  # without a pulse
-MOST_FALSE_STARTS = 5
 TAKEN_BACK = "It was taken back from Slurm's queue, since it can start elsewhere."
 
 
@@ -57,6 +57,7 @@ class Follower:
     def __init__(self, entry: Entry) -> None:
         self.entry = entry
         self.wish: SlurmAssignment | None = None  # until the portal has spoken, it only watches
+        self.progress: Progress | None = None  # from gpuyard.report()
         now = time.monotonic()
         self._unsure_until = now + DOUBT_S if entry.tries and not entry.report.slurm_id else now
         self._start_seen_at: float | None = None
@@ -118,17 +119,15 @@ class Follower:
 
     async def _submit_if_gone(self, means: Means, poll: Poll, rows: list[JobRow]) -> None:
         entry, slurm_id = self.entry, self.entry.report.slurm_id
-        last = max(rows, key=lambda row: row.submitted_at, default=None)
+        # With no id, the last sbatch was unclear, and any row may be its job.
+        mine = [row for row in rows if row.id == slurm_id or not slurm_id]
+        last = max(mine, key=lambda row: (row.submitted_at, row.id), default=None)
         if slurm_id and not last:
             if slurm_id not in self._recalled:
                 return means.poller.recall(entry.key, slurm_id)
             last = self._recalled[slurm_id]
-        ended = endings.before_start(last, entry.folder, time.time()) if last else None
-        if last and not ended and entry.tries >= MOST_FALSE_STARTS:
-            text = (
-                f"Slurm has ended it {entry.tries} times before its command began ({last.state})."
-            )
-            ended = Ended("launch_error", time.time(), None, text)
+        about = entry.tries, means.poller.restarted_at(since=entry.made_at), entry.folder
+        ended = endings.before_start(last, *about, time.time()) if last else None
         if ended:
             self._report(means, slurm_id=last.id if last else None)
             return self._end(means, ended)

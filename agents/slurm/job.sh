@@ -15,20 +15,21 @@ pause() { sleep "$1" & wait $!; } # a signal cuts it short
 # slurmctld saves its state up to 5 s late. Killed before that, it comes back with no memory of this
 # start, and kills the job. So nothing begins until the start is on its disk.
 wait_until_slurm_remembers() {
-    local said
-    while :; do
-        said=$(scontrol update "JobId=$SLURM_JOB_ID" "Comment=gpuyard:$key" 2>&1) # asks for a save
-        sleep "$confirm_s"
-        said+=$(scontrol --details --oneliner show job "$SLURM_JOB_ID" 2>&1 | tee "$folder/shares")
-        case $said in
-        *"Unable to contact"* | *"timed out"* | *"Invalid job id"* | *" JobState=PENDING"*) ;;
-        *"gpuyard-$key"*) return ;;
-        *JobId=*) ;; # the id is another job's by now, and Slurm is about to end this one
-        *) return ;; # this node has no scontrol
-        esac
+    until slurm_has_us && ask_for_a_save && sleep "$confirm_s" && slurm_has_us; do
         ((SECONDS < 1800)) || exit 0
+        sleep 5
     done
 }
+
+slurm_has_us() {
+    case $(scontrol --details --oneliner show job "$SLURM_JOB_ID" 2>&1 | tee "$folder/shares") in
+    *"Unable to contact"* | *"timed out"* | *"Invalid job id"* | *" JobState=PENDING"*) return 1 ;;
+    *"gpuyard-$key"*) return 0 ;;
+    *JobId=*) return 1 ;; # the id is another job's by now, and Slurm is about to end this one
+    esac # else this node cannot ask
+}
+
+ask_for_a_save() { scontrol update "JobId=$SLURM_JOB_ID" "Comment=gpuyard:$key" || :; }
 
 # Those of the job on this node, wherever they have moved in the process tree.
 processes() {
@@ -75,7 +76,7 @@ ending() {
 
 start_timers() {
     if [ -n "$limit_s" ]; then
-        (sleep "$limit_s" && kill -s ALRM $$) &
+        (trap '' USR1 USR2 && sleep "$limit_s" && kill -s ALRM $$) &
         timers+=("-$!")
     fi
     if [ -n "$limit_s" ] && [ -n "$signal" ]; then
@@ -84,6 +85,7 @@ start_timers() {
     fi
     # For a job that Slurm has lost: a sign of life, and a way to stop it.
     (
+        trap '' USR1 USR2
         while kill -0 $$ && sleep 5; do
             ((rank)) || date +%s >"$folder/pulse"
             [ -e "$folder/stop" ] && kill -s VTALRM $$
@@ -126,7 +128,7 @@ give_up() {
 }
 
 supervise() {
-    local copies=() code pid
+    local copies=() code pid name
     { mkdir -p -- "$workdir" && cd -- "$workdir"; } || give_up workdir
     exec 4>&1 5>&3
     if [ -n "$stdout" ]; then
@@ -143,7 +145,10 @@ supervise() {
     trap 'ending time_limit now' ALRM
     trap 'ending stopped now' VTALRM
     trap 'cause=${cause:-stopped}; warn || ending stopped now' URG # the bridge's warning
-    trap : USR1 USR2 HUP INT XCPU                                  # those are for the job
+    for name in USR1 USR2 HUP INT XCPU; do # scancel --batch means the job's own script
+        # shellcheck disable=SC2064
+        trap "[ -n '$on_each_node' ] || kill -s $name $main" $name
+    done
     start_timers
     while wait "$main"; code=$?; kill -0 "$main"; do :; done
     ((code > 128)) && { wait "$main"; code=$?; } # the first wait may have been cut short

@@ -108,7 +108,7 @@ def jobs(text: str, mark: str) -> list[JobRow]:
             name=row["Name"],
             reason=_or_empty(row["Reason"]),
             nodes=row["NodeList"],
-            exit_code=_exit_code(*divmod(_number(row["exit_code"]), 256)),
+            exit_code=versions.exit_code(row["exit_code"]),
             restarts=_number(row["RestartCnt"]),
             submitted_at=_number(row["SubmitTime"]),
             started_at=_number(row["StartTime"]),
@@ -127,7 +127,7 @@ def ended_jobs(text: str, mark: str) -> list[JobRow]:
             state=row["State"].partition(" ")[0],  # CANCELLED by 1000
             key=_key(row["SubmitLine"]),
             nodes=row["NodeList"],
-            exit_code=_exit_code(*map(_number, row["ExitCode"].partition(":")[::2])),
+            exit_code=versions.exit_code(row["ExitCode"]),
             started_at=_number(row["Start"]),
             ended_at=_number(row["End"]),
         )
@@ -197,10 +197,6 @@ def _indices(gres: str) -> tuple[int, ...]:
 
 def _key(text: str) -> str:
     return found[1] if (found := _TOKEN.search(text)) else ""
-
-
-def _exit_code(code: int, signal: int) -> int:
-    return 128 + signal % 128 if signal else code % 256
 
 
 def _number(text: str) -> int:

@@ -59,6 +59,15 @@ class Poller:
         self._settings_at, self._took_s = float("-inf"), 0.0
         self._wanted = asyncio.Event()
         self._vanished: dict[str, int] = {}
+        self._cancelled: set[Run] = set()
+        self._first_boot = ""
+
+    def restarted_at(self, since: float) -> int:
+        """When slurmctld last started, if that was after this time or while we watched."""
+        boot = self._last.settings.get("BOOT_TIME", "")
+        return (
+            int(boot) if boot.isdigit() and (int(boot) > since or boot != self._first_boot) else 0
+        )
 
     def hurry(self) -> None:
         self._wanted.set()
@@ -102,13 +111,19 @@ class Poller:
         if began - nodes_began >= NODES_EVERY_S:
             nodes, nodes_began = await self._nodes(), began
         named = {name for node in nodes.values() for name in node.partitions}
-        if began - self._settings_at >= SETTINGS_EVERY_S or (
-            nodes_began == began and named - {partition.name for partition in partitions}
-        ):
+        is_new = nodes_began == began and named - {partition.name for partition in partitions}
+        # Whether slurmctld has restarted decides what such a job's end means.
+        is_in_doubt = any(
+            r.key and r.state == "CANCELLED" and r.nodes and _run(r) not in self._cancelled
+            for r in jobs
+        )
+        if began - self._settings_at >= SETTINGS_EVERY_S or is_new or is_in_doubt:
             settings = listing.settings(await _ask("scontrol", "show", "config"))
             every = listing.partitions(await _ask("scontrol", "-a", "-o", "show", "partition"))
             partitions = tuple(p for p in every if not self._only or p.name in self._only)
             self._settings_at = began
+            self._cancelled = {_run(row) for row in jobs if row.key and row.state == "CANCELLED"}
+            self._first_boot = self._first_boot or settings.get("BOOT_TIME", "")
         shares, remembered = await self._shares(jobs), await self._remembered(settings, mark)
         about_nodes = nodes, nodes_began, partitions, settings
         return Poll(began, time.monotonic(), jobs, by_key, shares, remembered, *about_nodes)

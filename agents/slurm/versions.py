@@ -10,7 +10,7 @@ from typing import NamedTuple
 Release = tuple[int, int]
 
 OLDEST: Release = (22, 5)
-NEWEST_CHECKED: Release = (25, 5)
+NEWEST_CHECKED: Release = (26, 5)
 
 # For sinfo and squeue --Format, and sacct --format. Every release in the range has them all.
 NODE_FIELDS = (
@@ -95,6 +95,13 @@ def numbers(ranges: str) -> tuple[int, ...]:
     """Of a text such as 0-2,5."""
     pairs = re.findall(r"(\d{1,5})(?:-(\d{1,5}))?", ranges)
     return tuple(n for first, last in pairs for n in range(int(first), int(last or first) + 1))
+
+
+def exit_code(text: str) -> int:
+    """128 + N for a signal. squeue of 22.05 prints a wait status; 24.11 and sacct print 3:0."""
+    first, *second = map(int, re.findall(r"\d+", text)[:2] or ["0"])
+    code, signal = (first, second[0]) if second else divmod(first, 256)
+    return 128 + signal % 128 if signal else code % 256
 
 
 def srun_flags(cpus_per_task: int) -> list[str]:

@@ -153,7 +153,7 @@ class _Settlement:
     def _release(self, worker: Worker, at: datetime) -> None:
         worker.released_at = min(max(at, self.attempt.placed_at), self.now)
         worker.save(update_fields=["released_at"])
-        GpuClaim.objects.filter(worker=worker).update(
+        GpuClaim.objects.filter(worker=worker, ended_at=None).update(
             ended_at=worker.released_at, closed_at=self.now
         )
 

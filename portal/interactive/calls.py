@@ -36,6 +36,8 @@ def place_of(job: Job, rank: int = 0) -> Place:
         raise RefusedError(f"Job {job.pk} is not running. {job.reason_text}")
     if (worker := queries.find_worker(job, None, rank)) is None:
         raise RefusedError(f"Job {job.pk} has no worker {rank}. They count from 0.")
+    if worker.node.bridge_id:
+        raise RefusedError(f"Job {job.pk} runs through Slurm. Use `srun --overlap --jobid` there.")
     if protocol.STREAMS not in worker.node.features:
         raise RefusedError(f"The agent of {worker.node} is too old for this. An admin upgrades it.")
     if worker.node.state != NodeState.ONLINE:

@@ -20,7 +20,7 @@ from portal.wakeups import wake_scheduler
 
 IN_SLURM = "Slurm"  # features of a node, beside its agent's
 PARTITION, FEATURE = "partition {}", "feature {}"
-_FROM_SLURM = ("address", "cpus", "memory_mib", "features", "slurm")
+_DROPPED = {"condition": "drained", "reason": "it is in none of the partitions in use"}
 
 
 @transaction.atomic
@@ -64,12 +64,13 @@ def retire(bridge: Bridge) -> None:
             retired_at=timezone.now(), token_digest=None, connected_at=None, epoch=F("epoch") + 1
         )
     bridge.refresh_from_db()
-    _retire(bridge.nodes.filter(retired_at=None))
+    retire_nodes(bridge.nodes.filter(retired_at=None))
     transaction.on_commit(lambda: bus.publish({bus.ANY_NODE: ""}))
     wake_scheduler()
 
 
-def record_site(bridge: Bridge, site: Site) -> None:
+def record_site(bridge: Bridge, site: Site) -> list[int]:
+    """Returns the nodes that Slurm no longer lists. They take no new jobs."""
     bridge.version, bridge.agent_account, bridge.agent_is_root = (
         site.version,
         site.account,
@@ -84,30 +85,30 @@ def record_site(bridge: Bridge, site: Site) -> None:
         update_fields=["version", "agent_account", "agent_is_root", "partitions", "left_out"]
     )
     ours = dict(bridge.nodes.filter(retired_at=None).values_list("name", "pk"))
-    _retire(Node.objects.filter(pk__in=[ours[name] for name in ours.keys() - listed]))
+    dropped = [ours[name] for name in ours.keys() - listed]
+    Node.objects.filter(pk__in=dropped).update(slurm=_DROPPED)
     wake_scheduler()
+    return dropped
 
 
 def record_nodes(bridge: Bridge, reported: Sequence[SlurmNode]) -> None:
-    """In a few statements, however many there are. A node that is another's is left alone."""
-    now, wanted = timezone.now(), {seen.name: seen for seen in reported if _is_a_name(seen.name)}
+    """A node that is another's is left alone."""
+    wanted = {seen.name: seen for seen in reported if _is_a_name(seen.name)}
+    served = _as_served_by(bridge, timezone.now())
     known = Node.objects.select_for_update(no_key=True).in_bulk(wanted, field_name="name")
-    new = Node.objects.bulk_create(
-        Node(name=name, bridge=bridge) for name in wanted.keys() - known.keys()
-    )
-    nodes = [node for node in (*known.values(), *new) if _may_serve(bridge, node)]
-    arrived = [node.pk for node in nodes if node.retired_at or not node.connected_at]
-    Node.objects.filter(pk__in=arrived).update(**_as_served_by(bridge, now))
-    retyped = [
-        node
-        for node in nodes
-        if node.retired_at or node.slurm.get("gpu_types") != list(wanted[node.name].gpu_types)
-    ]
-    for node in nodes:
+    ours = [node for node in known.values() if _may_serve(bridge, node)]
+    Node.objects.filter(pk__in=[node.pk for node in ours if not node.connected_at]).update(**served)
+    retyped = []
+    for node in ours:
         values = _values(wanted[node.name])
-        if any(getattr(node, name) != values[name] for name in _FROM_SLURM):
+        if any(getattr(node, name) != value for name, value in values.items()):
             Node.objects.filter(pk=node.pk).update(**values)
-    _record_gpus(retyped, wanted)
+        if node.slurm.get("gpu_types") != list(wanted[node.name].gpu_types):
+            retyped.append(node)
+    new = (
+        Node(name=name, **served, **_values(wanted[name])) for name in wanted.keys() - known.keys()
+    )
+    _record_gpus([*retyped, *Node.objects.bulk_create(new)], wanted)
     wake_scheduler()
 
 
@@ -151,7 +152,7 @@ def _record_gpus(nodes: list[Node], seen: dict[str, SlurmNode]) -> None:
     )
 
 
-def _retire(nodes: QuerySet[Node]) -> None:
+def retire_nodes(nodes: QuerySet[Node]) -> None:
     nodes.update(
         retired_at=timezone.now(),
         token_digest=None,

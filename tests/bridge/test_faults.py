@@ -47,7 +47,7 @@ def test_no_job_is_lost_or_run_twice_when_slurmctld_is_killed_in_a_burst(yard):
     running = yard.submit(f"echo first >>runs2; {gate('go3')}")
     yard.until(running, "running")
     burst = [yard.submit(f"echo {n} >>runs2") for n in range(14)]
-    wait_for(lambda: len(yard.queue()) > 8)
+    wait_for(lambda: len(yard.queue("%i", "--states=running")) > 3)
     yard.slurm.kill_controller()
     (yard.work / "go3").touch()
     yard.slurm.start_controller()

@@ -199,6 +199,8 @@ class Cluster:
             f"NodeName={n.name} Name=gpu Type={n.gpu_type} File={here}/dev/nvidia[0-{n.gpus - 1}]"
             for n in self.nodes if n.gpus
         ))  # fmt: skip
+        if self._release() >= "24":  # its slurmd would want systemd
+            _write(here / "cgroup.conf", {"CgroupPlugin": "disabled"})
         machines = (
             f"NodeName={n.name} NodeHostname={host} NodeAddr=127.0.0.1 Port={port} Sockets=1 "
             f"CoresPerSocket={n.cpus} RealMemory={n.memory_mib} Feature={n.gpu_type}"
@@ -210,6 +212,10 @@ class Cluster:
             "PartitionName=short Nodes=ALL MaxTime=60",
         )
         _write(self.conf, self._usual_settings(host) | self._settings, *machines, *partitions)
+
+    def _release(self) -> str:
+        self.conf.touch()
+        return self.run("slurmctld", "-V").split()[-1]
 
     def _usual_settings(self, host: str) -> dict[str, object]:
         here = self.folder

@@ -94,6 +94,7 @@ def _claim(worker: Worker, gpu: Gpu, at: datetime, now: datetime) -> None:
     claim = GpuClaim(worker=worker, gpu=gpu, started_at=at)
     if other := GpuClaim.objects.filter(gpu=gpu, ended_at=None).first():
         earlier, later = sorted((other, claim), key=lambda each: each.started_at)
-        earlier.ended_at, earlier.closed_at = later.started_at, now
+        ended_at = max(earlier.worker.ended_at or later.started_at, earlier.started_at)
+        earlier.ended_at, earlier.closed_at = min(ended_at, later.started_at), now
         other.save(update_fields=["ended_at", "closed_at"])
     claim.save()

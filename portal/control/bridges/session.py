@@ -14,10 +14,11 @@ from django.utils import timezone
 from agents.slurm.messages import BridgeDesired, BridgeReport, JobReport, SlurmAssignment
 from agents.supervisor import GPU_MEMORY_MESSAGES
 from portal.control.bridges import orders
+from portal.control.bridges.paces import Paces
 from portal.control.models import Handover
 from portal.control.sync import CLOCK_TOLERANCE_S, REREAD_AFTER_S, SupersededError
 from portal.inventory import bridges
-from portal.inventory.models import Bridge
+from portal.inventory.models import Bridge, Node
 from portal.jobs.models import Worker
 from portal.telemetry.logs import last_lines, log_of
 from portal.wakeups import wake_scheduler
@@ -42,6 +43,8 @@ class BridgeSession:
         self._keys: set[str] = set()  # of all of their workers
         self._facts: dict[str, object] = {}  # what each one's assignment depends on
         self._told: dict[str, object] = {}
+        self._paces = Paces()
+        self._leaving: list[int] = []  # nodes that Slurm has dropped, with jobs still on them
         self._read_at = self._heard_at = float("-inf")
 
     @property
@@ -62,6 +65,7 @@ class BridgeSession:
         if any(job.key not in self._attempts for job in report.jobs):
             self._reread()
         news = [self._completed(job) for job in report.jobs if job.key in self._attempts]
+        self._note_progress(report, {job.key for job in news if job.ended_at})
         if report.site or report.nodes or news or is_beat or report.problem != self._problem:
             self._store(report, news, is_beat)
         waiting = {job.key for job in news if not job.ended_at}
@@ -91,7 +95,9 @@ class BridgeSession:
             if bridge is None:
                 raise SupersededError
             if report.site:
-                bridges.record_site(bridge, report.site)
+                self._leaving = bridges.record_site(bridge, report.site)
+            if self._leaving:
+                self._leaving = _retire_if_empty(self._leaving)
             if report.nodes:
                 bridges.record_nodes(bridge, report.nodes)
             for job in news:
@@ -107,6 +113,14 @@ class BridgeSession:
                 wake_scheduler()
         self._problem = report.problem
         self._heard_at = time.monotonic() if is_beat else self._heard_at
+
+    def _note_progress(self, report: BridgeReport, ended: set[str]) -> None:
+        for key in self._attempts.keys() & {
+            *ended,
+            *report.progress,
+            *(c.key for c in report.logs),
+        }:
+            self._paces.note(key, self._attempts[key], report.progress.get(key), key in ended)
 
     def _completed(self, job: JobReport) -> JobReport:
         """An end is stored only once its logs are safely here."""
@@ -133,6 +147,7 @@ class BridgeSession:
         self._attempts = {key: attempt for key, rank, attempt, *_ in rows if not rank}
         self._facts = {key: facts for key, rank, _, *facts in rows if not rank}
         self._told = {key: facts for key, facts in self._told.items() if key in self._facts}
+        self._paces.keep_only(self._attempts)
         self._read_at = time.monotonic()
 
     def _desired(self, logs: set[str], forget: tuple[str, ...] = ()) -> BridgeDesired:
@@ -150,6 +165,15 @@ class BridgeSession:
             forget=forget,
             log_offsets={key: log_of(key).end() for key in logs},
         )
+
+
+def _retire_if_empty(nodes: list[int]) -> list[int]:
+    """Returns the others."""
+    busy = set(
+        Worker.objects.filter(node__in=nodes, released_at=None).values_list("node", flat=True)
+    )
+    bridges.retire_nodes(Node.objects.filter(pk__in=set(nodes) - busy))
+    return list(busy)
 
 
 def _open_workers(bridge: int) -> QuerySet[Worker, Any]:
