@@ -22,6 +22,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--minutes", type=float, default="inf", help="submit for no longer")
     parser.add_argument("--keep", action="store_true", help="keep the logs of a clean run too")
     options = parser.parse_args()
     if os.geteuid() != 0:
@@ -32,7 +33,7 @@ def main() -> None:
     folder = Path(tempfile.mkdtemp(prefix="gpuyard-chaos-"))
     folder.chmod(0o755)
     print(f"Logs and the ledger are in {folder}", flush=True)
-    result = run(folder, options.jobs, options.seed)
+    result = run(folder, options.jobs, options.seed, 60 * options.minutes)
     for name, value in (result.figures | dict(sorted(result.faults.items()))).items():
         print(f"{name:36}{value}")
     for name, found in result.violations.items():

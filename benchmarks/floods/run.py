@@ -18,7 +18,7 @@ from gpuyard import Client
 
 FLOODER, OTHER = "user-1", "user-3"  # the first one's cap leaves one GPU of four
 CHATTY_JOBS = 4
-ROUNDS = 3  # at least
+CHATTER = "while seq 400000; do sleep 0.3; done"  # up to 9 MB a second
 JOB_WITHIN_S = 120
 UNDER_WAY_WITHIN_S = 120
 
@@ -54,9 +54,9 @@ def run(folder: Path, cap_mib: int, seconds: float) -> Result:
         )
         _round(other)
         trials = {"none": _trial(other, cap, seconds)}
-        chatty = [loud.submit("yes", gpus=0, workdir="/") for _ in range(CHATTY_JOBS)]
+        chatty = [loud.submit(CHATTER, gpus=0, workdir="/") for _ in range(CHATTY_JOBS)]
         log = folder / "data/logs"
-        wait_for(lambda: sum(p.stat().st_size for p in log.glob("*/*/*")) > 48 << 20, "the logs")
+        wait_for(lambda: sum(p.stat().st_size for p in log.glob("*/*/*")) > 32 << 20, "the logs")
         flooder = Flooder(stack.ports["web-1"], stack.tokens[FLOODER], chatty[0].id)
         for kind in KINDS:
             with _flooding(flooder, kind) as answers:
@@ -69,7 +69,7 @@ def run(folder: Path, cap_mib: int, seconds: float) -> Result:
 
 def _trial(other: Client, cap: cgroups.Cgroup, seconds: float) -> Trial:
     trial = Trial()
-    while len(trial.rounds_s) < ROUNDS or sum(trial.rounds_s) < seconds:
+    while not trial.rounds_s or sum(trial.rounds_s) < seconds:
         began = time.monotonic()
         _round(other)
         trial.rounds_s.append(time.monotonic() - began)

@@ -6,6 +6,7 @@ import tempfile
 import threading
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -178,6 +179,25 @@ def test_a_job_ends_while_the_database_is_dead_and_its_owner_is_told_to_try_late
     assert ended_at(long.job) < back_at
 
 
+def test_no_request_fails_for_the_dead_connections_that_a_restart_leaves_in_the_pool(stack, client):
+    waiting = "SELECT count(*) FROM pg_locks WHERE NOT granted AND relation = %s::regclass"
+    with ThreadPoolExecutor(12) as threads, psycopg.connect(stack.env["DATABASE_URL"]) as database:
+        database.execute("LOCK TABLE jobs_template")  # so that each takes a connection
+        for user in ("user-1", "user-2", "user-4") * 4:
+            threads.submit(stack.rest(user).get, "templates/")
+        wait_for(lambda: ask(stack, waiting, "jobs_template") >= 12)
+    for name in stack.parts.named("agent"):  # or their reports would use up the dead ones
+        stack.parts.kill(name)
+    stack.parts.kill("postgresql")
+    stack.parts.start("postgresql")
+    wait_for(stack.has_database)
+    status = stack.rest().get("me/").status_code
+    for name in stack.parts.named("agent"):
+        stack.parts.start(name)
+    assert status == 200
+    assert client.submit("true", workdir="/").wait(120).state == "succeeded"
+
+
 def test_a_live_view_outlives_redis_and_what_was_submitted_meanwhile_runs(stack, client):
     url = stack.url.replace("http", "ws")
     headers = {"Authorization": f"Bearer {stack.tokens['user-1']}"}
@@ -198,15 +218,15 @@ def test_a_log_waits_on_its_node_while_the_portals_disk_is_full(stack, client):
     stack.disks["portal"].fill()
     long.let_go()
     wait_for(lambda: long.job.refresh().state == "stopping")
-    stack.parts.kill("web-1")
-    stack.parts.start("web-1")
-    wait_for(stack.is_up)
-    assert len(text(long.job)) < len(WHOLE)
+    overdue_at = datetime.now(UTC) + DEADLINE
+    wait_for(lambda: ask(stack, "SELECT ticked_at FROM control_pulse") > overdue_at)
+    assert (long.job.refresh().state, len(text(long.job)) < len(WHOLE)) == ("stopping", True)
     stack.disks["portal"].free()
     long.assert_whole()
 
 
 def test_a_node_tells_of_its_full_disk_and_starts_its_job_once_there_is_room(stack, client):
+    wait_for(lambda: not any((stack.folder / "n1/workers").iterdir()))  # which would make room
     stack.disks["n1"].fill()
     long = Long(stack, client, runs=False)
     with stack.rest() as rest:
