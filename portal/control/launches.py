@@ -12,6 +12,7 @@ from portal.control import rendezvous
 from portal.inventory.models import ClusterOptions
 from portal.jobs import sweeps
 from portal.jobs.models import GpuClaim, Job, Worker
+from portal.jobs.queries import workers_of
 from portal.slurm import batch as slurm
 
 
@@ -82,11 +83,6 @@ def _whole_job(pk: int) -> QuerySet[Job]:
 @compiled
 def _gpus(worker: int) -> QuerySet[GpuClaim, str]:
     return GpuClaim.objects.filter(worker=worker).values_list("gpu__uuid", flat=True)
-
-
-@compiled
-def workers_of(attempt: int) -> QuerySet[Worker]:
-    return Worker.objects.filter(attempt=attempt).select_related("node")
 
 
 def _container(image: str) -> protocol.Container:

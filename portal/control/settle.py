@@ -10,11 +10,12 @@ from django.db.models import Q, QuerySet
 
 from agents import protocol
 from portal.compiled import compiled
-from portal.control import leases
+from portal.control import leases, reruns
 from portal.control.bridges import adoption
 from portal.control.verdict import Verdict, judge
 from portal.inventory.models import SILENT_AFTER, Gpu, NodeState
 from portal.jobs.models import Attempt, GpuClaim, Job, JobEvent, Outcome, State, Worker
+from portal.jobs.queries import workers_of
 from portal.jobs.transitions import cancelled, locked_jobs, move
 from portal.speeds import recording
 from scheduler import words
@@ -23,10 +24,7 @@ from scheduler.model import Reason
 logger = logging.getLogger(__name__)
 
 GANG_START_WITHIN = timedelta(minutes=2)
-LONGEST_RETRY_PAUSE_S = 60
-REQUEUE_PAUSE = timedelta(seconds=2)  # a script that requeues itself at once must not spin
 OUTPUTS_WITHIN_S = 1800
-RETRIED = (Outcome.FAILED, Outcome.LAUNCH_FAILED, Outcome.LOST)
 NODE_SILENT = "node_silent"
 
 
@@ -65,16 +63,11 @@ def _quarantined_for() -> QuerySet[Gpu, str]:
     return Gpu.objects.exclude(quarantined_for="").values_list("quarantined_for", flat=True)
 
 
-@compiled
-def _workers_of(attempt: int) -> QuerySet[Worker]:
-    return Worker.objects.filter(attempt=attempt).select_related("node")
-
-
 class _Settlement:
     def __init__(self, attempt: Attempt, now: datetime, watching_since: datetime) -> None:
         self.attempt, self.now, self.watching_since = attempt, now, watching_since
         (self.job,) = locked_jobs([attempt.job_id])
-        self.workers = _workers_of(attempt.pk)
+        self.workers = workers_of(attempt.pk)
 
     def run(self) -> set[int]:
         if self.workers[0].node.bridge_id:
@@ -176,7 +169,7 @@ class _Settlement:
         recording.ended(
             attempt, job.workload, resumed=job.resources.resumable and attempt.number > 1
         )
-        if again := self._again(verdict):
+        if again := reruns.of(job, attempt, self.workers, verdict, self.now):
             if not job.cancel_requested_at:
                 reason, not_before = again
                 move(
@@ -204,37 +197,6 @@ class _Settlement:
             verdict.detail,
             exit_code=verdict.exit_code,
         )
-
-    def _again(self, verdict: Verdict) -> tuple[Reason, datetime | None] | None:
-        """Why and from when the job is queued again, if it is. A preemption spends no retry."""
-        # A process that may still be alive must not get a twin.
-        if not all(w.ended_at or w.lease_ended_at or w.node.retired_at for w in self.workers):
-            return None
-        if verdict.outcome == Outcome.PREEMPTED:
-            return Reason("preempted", f"{verdict.reason.text} It is queued again."), None
-        if verdict.outcome == Outcome.REQUEUED or self._is_the_nodes_fault(verdict):
-            text = f"{verdict.reason.text} It is queued again."
-            return Reason("requeued", text), self.now + REQUEUE_PAUSE
-        if verdict.outcome not in RETRIED:
-            return None
-        since = self.job.reopened_at or self.job.submitted_at
-        counted = set(RETRIED) - ({Outcome.LOST} if self.job.resources.lease_s else set())
-        spent = self.job.attempts.filter(outcome__in=counted, placed_at__gte=since).count()
-        retries = self.job.resources.retries
-        if spent > retries:
-            return None
-        pause = timedelta(seconds=min(2 ** (spent - 1), LONGEST_RETRY_PAUSE_S))
-        text = f"{verdict.reason.text} Retry {spent} of {retries} follows."
-        return Reason("retrying", text), self.now + pause
-
-    def _is_the_nodes_fault(self, verdict: Verdict) -> bool:
-        """And the job has agreed to be run again."""
-        if verdict.outcome == Outcome.FAILED and self.job.resources.interruptible:
-            gpus = Gpu.objects.filter(claims__worker__attempt=self.attempt)
-            return gpus.exclude(fault="", missing_since=None).exists()
-        batch = self.job.payload.batch if verdict.outcome == Outcome.LOST else None
-        is_leased = verdict.outcome == Outcome.LOST and self.job.resources.lease_s
-        return bool(is_leased or (batch and batch.requeue))
 
     def _note_silence(self, verdict: Verdict | None) -> None:
         silent = ", ".join(w.node.name for w in self._holding() if w.node.state == NodeState.SILENT)

@@ -1,16 +1,16 @@
 """Store the plan's starts as attempts, workers and claims, all in a few statements."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 
-from django.db.models import Count, QuerySet
+from django.db.models import Count, Model, QuerySet
 
 from portal.compiled import compiled
 from portal.control import rendezvous
 from portal.control.bridges import handing
 from portal.control.models import Handover
 from portal.inventory.models import Node
-from portal.jobs.models import Attempt, GpuClaim, Job, State, Worker
+from portal.jobs.models import Attempt, GpuClaim, State, Worker
 from portal.jobs.transitions import locked_jobs, move
 from portal.speeds import recording
 from portal.speeds.models import Pace
@@ -24,66 +24,56 @@ STEP_PORT_SEED = 5000  # away from the next jobs' rendezvous ports
 def store(
     starts: Sequence[Placement], nodes: Mapping[str, Node], state: Snapshot, now: datetime
 ) -> None:
-    cluster = index(state.nodes)
     pks = [start.job for start in starts]
     jobs, earlier = {job.pk: job for job in locked_jobs(pks)}, dict(_attempts_so_far(pks))
     ports = rendezvous.Ports(nodes[slot.node] for start in starts for slot in start.slots)
-    attempts: list[Attempt] = []
-    paces: list[Pace] = []
-    workers: list[Worker] = []
-    claims: list[GpuClaim] = []
-    handovers: list[Handover] = []
+    rows: dict[type[Model], list[Model]] = {
+        t: [] for t in (Attempt, Handover, Pace, Worker, GpuClaim)
+    }
     for start in starts:
         job, hosts = jobs[start.job], [nodes[slot.node] for slot in start.slots]
         if job.state != State.QUEUED:
             continue  # cancelled meanwhile
-        in_slurm = bool(hosts[0].bridge_id)  # which chooses its nodes, GPUs and port
-        move(
-            job,
-            State.STARTING,
-            handing.HANDED if in_slurm else _placed(start),
-            now,
-            not_before=None,
-        )
-        attempt = Attempt(
-            job=job,
-            number=earlier.get(job.pk, 0) + 1,
-            master_address=f"slurm:{job.pk}"
-            if in_slurm
-            else rendezvous.address_of(hosts[0], hosts),
-            master_port=0 if in_slurm else ports.lease(hosts[0], seed=job.pk),
-            placed_at=now,
-        )
-        attempts.append(attempt)
-        handovers += [handing.handover(attempt, start, hosts[0], state)] if in_slurm else []
-        paces.append(recording.first_pace(attempt, job.workload, start.slots, hosts, cluster))
-        for rank, (slot, host) in enumerate(zip(start.slots, hosts, strict=True)):
-            worker = Worker(
-                attempt=attempt,
-                node=host,
-                rank=rank,
-                cpus=slot.cpus,
-                memory_mib=slot.memory_mib,
-                step_port=None if in_slurm else _step_port(job, rank, host, ports),
+        attempt = Attempt(job=job, number=earlier.get(job.pk, 0) + 1, placed_at=now)
+        workers = [
+            Worker(
+                attempt=attempt, node=host, rank=rank, cpus=slot.cpus, memory_mib=slot.memory_mib
             )
-            workers.append(worker)
-            gpus = (gpu for gpu in host.cards if gpu.uuid in slot.gpus and not in_slurm)
-            claims += [GpuClaim(worker=worker, gpu=gpu, started_at=now) for gpu in gpus]
-    Attempt.objects.bulk_create(attempts)
-    Handover.objects.bulk_create(handovers)
-    Pace.objects.bulk_create(paces)
-    Worker.objects.bulk_create(workers)
-    GpuClaim.objects.bulk_create(claims)
+            for rank, (slot, host) in enumerate(zip(start.slots, hosts, strict=True))
+        ]
+        pace = recording.first_pace(attempt, job.workload, start.slots, hosts, index(state.nodes))
+        holds: list[Model]
+        if hosts[0].bridge_id:  # Slurm chooses its nodes, GPUs and port
+            attempt.master_address, attempt.master_port = f"slurm:{job.pk}", 0
+            reason, holds = handing.HANDED, [handing.handover(attempt, start, hosts[0], state)]
+        else:
+            _lease_ports(attempt, workers, ports)
+            reason, holds = _placed(start), [*_claims(workers, start, now)]
+        move(job, State.STARTING, reason, now, not_before=None)
+        for row in (attempt, pace, *workers, *holds):
+            rows[type(row)].append(row)
+    for table, new in rows.items():
+        table._default_manager.bulk_create(new)
+
+
+def _lease_ports(attempt: Attempt, workers: list[Worker], ports: rendezvous.Ports) -> None:
+    job, hosts = attempt.job, [worker.node for worker in workers]
+    attempt.master_address = rendezvous.address_of(hosts[0], hosts)
+    attempt.master_port = ports.lease(hosts[0], seed=job.pk)
+    for worker in workers[1:] if job.resources.is_slurm_script else ():
+        worker.step_port = ports.lease(worker.node, job.pk + STEP_PORT_SEED)
+
+
+def _claims(workers: list[Worker], start: Placement, now: datetime) -> Iterator[GpuClaim]:
+    for worker, slot in zip(workers, start.slots, strict=True):
+        for gpu in worker.node.cards:
+            if gpu.uuid in slot.gpus:
+                yield GpuClaim(worker=worker, gpu=gpu, started_at=now)
 
 
 def _placed(start: Placement) -> Reason:
     where, gpus = ", ".join(slot.node for slot in start.slots), gpu_count(start.slots)
     return Reason("starting", f"Placed on {where} with {words.count(gpus, 'GPU')}.")
-
-
-def _step_port(job: Job, rank: int, host: Node, ports: rendezvous.Ports) -> int | None:
-    serves_srun = rank and job.resources.is_slurm_script
-    return ports.lease(host, job.pk + STEP_PORT_SEED) if serves_srun else None
 
 
 @compiled

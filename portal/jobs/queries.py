@@ -4,6 +4,7 @@ from typing import Any
 import django_filters
 from django.db.models import Count, Exists, OuterRef, Prefetch, Q, QuerySet
 
+from portal.compiled import compiled
 from portal.jobs.models import Attempt, GpuClaim, Job, State, Worker
 
 
@@ -24,6 +25,11 @@ def waiting() -> QuerySet[Job]:
     sweeps = Job.objects.filter(has_waiting_task, is_sweep=True, state=State.RUNNING)
     queued = Q(state=State.QUEUED) | Q(pk__in=list(sweeps.values_list("pk", flat=True)))
     return Job.objects.filter(queued, parent=None).order_by("id")
+
+
+@compiled
+def workers_of(attempt: int) -> QuerySet[Worker]:
+    return Worker.objects.filter(attempt=attempt).select_related("node")
 
 
 def find_worker(job: Job, attempt: int | None, rank: int) -> Worker | None:

@@ -11,7 +11,7 @@ from django.utils import timezone
 from portal import paging
 from portal.api import spreadsheet
 from portal.compiled import compiled
-from portal.control import active, picture, reasons, snapshot
+from portal.control import active, picture, reasons, release, snapshot
 from portal.forecast import advice
 from portal.inventory import queries as inventory
 from portal.inventory.models import Gpu, Node
@@ -171,3 +171,14 @@ def test_a_large_map_comes_in_parts_and_can_be_searched(lab, monkeypatch):
     assert shown("") == shown("part=x") == ["n1", "n2"]
     assert shown("part=2") == shown("find=SPEECH") == ["n10"]
     assert shown("find=nobody") == []
+
+
+def test_a_sweep_goes_on_at_once_even_if_its_turn_never_comes(lab, monkeypatch):
+    monkeypatch.setattr(release, "SWEEPS_IN_TURN", 0)
+    monkeypatch.setattr(release, "_watch", release._Watch())
+    agent, sweep = lab.agent(), lab.submit(array={"indices": [1, 2, 3], "max_parallel": 1})
+    for task in sweep.tasks.order_by("pk"):
+        agent.start(task)
+        agent.end(task)
+    sweep.refresh_from_db()
+    assert sweep.state == "succeeded"

@@ -1,0 +1,63 @@
+from django.core.cache import cache
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
+
+from portal.control import picture, release
+from portal.jobs import services
+
+PAGES = ("", "fragmentation/", "queue/", "jobs/", "jobs/mine/", "jobs/new/", "nodes/", "nodes/n0/")
+PAGES += ("usage/", "attention/", "people/", "scheduler/", "calendar/", "metrics")
+ROUTES = ("jobs/", "nodes/", "cluster/", "teams/", "users/", "accounting/", "usage.csv")
+
+
+def grow(lab, numbers):
+    """A node, a team, and jobs that have ended, run and wait."""
+    for number in numbers:
+        agent, user = lab.agent(f"n{number}", gpus=2), lab.user(f"u{number}", f"t{number}")
+        there = {"only_nodes": [agent.name]}
+        agent.start(ended := lab.submit(user, gpus=2, **there))
+        agent.end(ended)
+        agent.start(lab.submit(lab.admin, gpus=2, **there))
+        agent.sample()
+        lab.submit(user, **there)
+        lab.submit(user, array={"indices": [1, 2]}, **there)
+
+
+def counts(lab):
+    browser, api = lab.browser(lab.admin), lab.api(lab.admin)
+    works = {f"/{page}": lambda page=page: browser.get(f"/{page}") for page in PAGES}
+    works |= {route: lambda route=route: api.get(f"/api/v1/{route}") for route in ROUTES}
+    works |= {"publish": picture.publish, "report": lab.agents[0].sample}
+    works["submit"] = lambda: services.submit(lab.owner, {"command": "true", "only_nodes": ["n0"]})
+    found = {}
+    for name, work in works.items():
+        work()
+        cache.clear()
+        with CaptureQueriesContext(connection) as queries:
+            assert getattr(work(), "status_code", 200) == 200, name
+        found[name] = len(queries)
+    return found
+
+
+def test_no_page_route_or_report_makes_more_queries_for_more_rows(lab):
+    grow(lab, range(2))
+    few = counts(lab)
+    grow(lab, range(2, 6))
+    assert {name: count for name, count in counts(lab).items() if count > few[name]} == {}
+
+
+def test_a_tick_that_changes_nothing_makes_no_more_queries_for_more_jobs(lab, monkeypatch):
+    monkeypatch.setattr(release, "SWEEPS_IN_TURN", 1)
+
+    def queries_with(nodes):
+        for number in nodes:
+            lab.agent(f"n{number}", gpus=1).start(lab.submit())
+        for _ in nodes:
+            lab.submit(only_nodes=["n0"])
+            lab.submit(only_nodes=["n0"], array={"indices": [1, 2]})
+        lab.tick(), lab.tick()
+        with CaptureQueriesContext(connection) as queries:
+            lab.tick()
+        return sum("control_pulse" not in q["sql"] and "COUNT" not in q["sql"] for q in queries)
+
+    assert queries_with(range(2)) >= queries_with(range(2, 8))
