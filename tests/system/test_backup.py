@@ -13,7 +13,7 @@ from tests import services
 from tests.support.site import Site, gate, text
 from tests.support.waiting import wait_for
 
-pytestmark = pytest.mark.needs("services")
+pytestmark = [pytest.mark.needs("services"), pytest.mark.timeout(600)]
 
 
 @pytest.fixture(scope="module")

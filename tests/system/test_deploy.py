@@ -18,6 +18,8 @@ from tests.support.site import NOT_ROOT, Site, gate, text
 from tests.support.waiting import free_port, wait_for
 from tests.system.test_web_tools import MIRROR
 
+pytestmark = pytest.mark.timeout(600)
+
 UNITS = ROOT / "deploy/systemd"
 
 

@@ -20,6 +20,8 @@ from tests.support.waiting import wait_for
 pytestmark = [pytest.mark.needs("services"), pytest.mark.timeout(1200)]
 
 EXAMPLES = os.getenv("SCHEMA_EXAMPLES")
+# The quick run gives each database one caller.
+CALLERS = ["admin", "user"] if EXAMPLES else ["admin" if os.getenv("TEST_DATABASE_URL") else "user"]
 
 
 def fill(site, who):
@@ -66,7 +68,7 @@ def fill(site, who):
     }
 
 
-@pytest.mark.parametrize("who", ["admin", "user"])
+@pytest.mark.parametrize("who", CALLERS)
 def test_no_generated_request_gets_a_500(tmp_path, who):
     with Site(tmp_path) as site, ExitStack() as stack:
         site.env["GPUYARD_WEBHOOK_HOSTS"] = stack.enter_context(web_server()).host
