@@ -166,6 +166,7 @@ class Site:
 
     def rest(self, method, path, as_user="admin", **options):
         headers = {"Authorization": f"Bearer {self.token(as_user)}", **options.pop("headers", {})}
+        options["verify"] = False  # it is plain HTTP, and loading authorities would take longer
         return httpx.request(
             method, f"{self.url}/api/v1/{path}", headers=headers, timeout=60, **options
         )

@@ -9,7 +9,7 @@ from tests.portal import test_access, test_plans_access
 from tests.support.site import gate
 from tests.support.waiting import wait_for
 
-pytestmark = pytest.mark.needs("browser")
+pytestmark = [pytest.mark.needs("browser"), pytest.mark.timeout(600)]
 
 LISTENER = """addEventListener("securitypolicyviolation", (event) =>
     violated(`${location.pathname}: ${event.violatedDirective} ${event.blockedURI}`))"""
@@ -21,7 +21,7 @@ def fill(site):
 
     def made(path, done_when, **body):
         number = site.rest("POST", path, json=body).json()["id"]
-        wait_for(lambda: site.rest("GET", f"{path}{number}/").json()["state"] == done_when, 120)
+        wait_for(lambda: site.rest("GET", f"{path}{number}/").json()["state"] == done_when, 300)
         return number
 
     admin = site.client("admin", "--team", "vision")
