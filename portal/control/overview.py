@@ -5,13 +5,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from statistics import fmean
 from typing import Any, NamedTuple
 from zlib import crc32
 
 from django.db.models import Count, Max, QuerySet
 from django.utils import timezone
+from django.utils.functional import cached_property
 
 from agents.protocol import Sample
 from agents.slurm.messages import Holder as SlurmJob

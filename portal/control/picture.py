@@ -4,10 +4,10 @@ import json
 import threading
 import time
 from dataclasses import dataclass
-from functools import cached_property
 
 from django.core.cache import cache
 from django.db.models import QuerySet
+from django.utils.functional import cached_property
 
 from portal import bus
 from portal.compiled import compiled
