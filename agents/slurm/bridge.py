@@ -196,6 +196,7 @@ class Bridge:
                 site=self._site if self._site != told.site else None,
                 problem=self._problem,
                 nodes=tuple(islice(nodes, AT_ONCE)),
+                has_more_nodes=any(nodes),
                 jobs=jobs,
                 progress=self._progress(self._desk_of if is_beat else (job.key for job in jobs)),
                 logs=tuple(self._chunks()),

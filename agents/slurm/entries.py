@@ -20,6 +20,7 @@ class Entry(BaseModel):
     folder: str = ""
     made_at: float = Field(default_factory=time.time)
     tries: int = 0  # counted before each sbatch
+    is_discarded: bool = False  # we cancelled the last submission, to make another
     is_barred: bool = False  # we have taken its right to start
 
     @property

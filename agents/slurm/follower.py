@@ -11,7 +11,7 @@ import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from agents.injob.hostlist import expand
 from agents.protocol import Progress
@@ -89,6 +89,8 @@ class Follower:
         live, wish = [row for row in rows if not row.is_over], self.wish
         if self.entry.is_barred or (wish and (wish.stop or wish.withdraw)):
             await self._take_back(means, poll, live)
+        elif stalled := [row for row in live if row.is_waiting and row.restarts]:
+            await self._discard(means, poll, stalled)
         elif live:
             self._report(
                 means, slurm_id=live[0].id, waits_for=_why(live[0]), is_placed=live[0].holds
@@ -97,6 +99,13 @@ class Follower:
             await self._submit_if_gone(means, poll, rows)
         else:
             means.poller.hurry()
+
+    async def _discard(self, means: Means, poll: Poll, rows: list[JobRow]) -> None:
+        """After a failed launch Slurm requeues a job, and holds it for minutes or for good."""
+        if not self.entry.is_discarded:
+            self.entry.is_discarded = True
+            means.journal.write(self.entry)
+        await self._cancel(means, poll, rows)
 
     async def _take_back(self, means: Means, poll: Poll, live: list[JobRow]) -> None:
         entry = self.entry
@@ -126,6 +135,8 @@ class Follower:
             if slurm_id not in self._recalled:
                 return means.poller.recall(entry.key, slurm_id)
             last = self._recalled[slurm_id]
+        if last and entry.is_discarded:
+            last = replace(last, state="FAILED")
         about = entry.tries, means.poller.restarted_at(since=entry.made_at), entry.folder
         ended = endings.before_start(last, *about, time.time()) if last else None
         if ended:
@@ -149,10 +160,11 @@ class Follower:
             )
         async with means.submitting:
             await asyncio.sleep(SUBMIT_PAUSE_S)
-        entry.tries += 1
+        entry.tries, entry.is_discarded = entry.tries + 1, False
         entry.report = entry.report.model_copy(update={"slurm_id": None})
         means.journal.write(entry)
         self._recalled.clear()
+        self._cancelled_at = float("-inf")
         try:
             out, errors = await means.run(sbatch.command(launch, entry.folder, poll.nodes), cwd)
         except FileError as error:

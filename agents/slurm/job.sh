@@ -46,11 +46,11 @@ catches() {
 
 # To all processes, or to those that handle it; and through Slurm to the tasks of an srun.
 send() {
-    local pid step=SLURM_STEP_ID=${SLURM_STEP_ID:-} reached=1 has_steps=''
+    local pid reached=1 has_steps=''
     for pid in $(processes); do
         if [ "$(cat "/proc/$pid/comm")" = srun ]; then
             has_steps=1
-        elif [ -z "$on_each_node" ] && grep -qz "^$step" "/proc/$pid/environ"; then
+        elif [ -z "$on_each_node" ] && grep -qz "$in_a_step" "/proc/$pid/environ"; then
             continue
         elif [ "$2" = all ] || catches "$pid" "$1"; then
             kill -s "$1" "$pid" && reached=0

@@ -16,6 +16,7 @@ from agents.slurm.messages import Partition, Share
 from agents.slurm.versions import Gpus
 
 _TOKEN = re.compile(r"gpuyard[-:]([0-9a-f]{32})")
+_RECORD = re.compile(r"^JobId=(\d{1,10}) (?=(?:\w+=\S+ ){0,9}JobName=)", re.MULTILINE)
 _SHARE = re.compile(r"\sNodes=(\S+) CPU_IDs=(\S*) Mem=(\d+) GRES=(\S*)")
 
 
@@ -143,8 +144,8 @@ def shares(text: str, names: Iterable[str] = ()) -> dict[int, dict[str, Share]]:
     pose as a job, so an id that occurs twice is left out.
     """
     for name in sorted({name for name in names if "=" in name}, key=len, reverse=True):
-        text = text.replace(f" JobName={name} UserId=", " UserId=")
-    _, *pieces = re.split(r"^JobId=(\d{1,10}) ", text, flags=re.MULTILINE)
+        text = text.replace(f" JobName={name} ", " JobName= ")
+    _, *pieces = _RECORD.split(text)
     times = Counter(pieces[::2])
     found: dict[int, dict[str, Share]] = {}
     for number, record in zip(pieces[::2], pieces[1::2], strict=True):

@@ -99,6 +99,7 @@ class JobReport(Message):
 class BridgeReport(Report):
     site: Site | None = None
     nodes: tuple[SlurmNode, ...] = ()
+    has_more_nodes: bool = False
     jobs: tuple[JobReport, ...] = ()
     problem: Text = ""  # why Slurm cannot be seen
 

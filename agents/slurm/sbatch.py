@@ -131,6 +131,7 @@ def _settings(launch: SlurmLaunch, folder: str, rules: Rules, owner: Owner) -> d
         "signal": launch.signal,
         "signal_target": launch.signal_target,
         "warn_after_s": max((limit_s or 0) - launch.signal_lead_s, 0),
+        "in_a_step": versions.IN_A_STEP,
         "first_port": RENDEZVOUS_PORTS.start,
         "ports": len(RENDEZVOUS_PORTS),
     }

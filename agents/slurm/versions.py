@@ -49,6 +49,9 @@ NODE_DRAINED = frozenset(
     | {"reboot_requested"}
 )
 
+# In the environment of an srun's task. In 26.05 a batch script has the variable too, below zero.
+IN_A_STEP = "^SLURM_STEP_ID=[0-9]"
+
 # gpu:a100:4(S:0-1) and gpu:a100:2(IDX:0,3); with gres: before it up to 22.05 and gres/ since.
 _GPUS = re.compile(
     r"(?:^|,)(?:gres[:/])?gpu(?::(\(null\)|[^:,()=]+))?[:=](\d+)(?:\((?:IDX:([-\d,]+)|[^)]*)\))?"

@@ -1,5 +1,6 @@
 import csv
 import io
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -8,6 +9,7 @@ from tests.support.site import gate
 from tests.support.waiting import is_alive, wait_for
 
 pytestmark = pytest.mark.needs("slurm")
+SAVING = "trap 'echo saved; exit 0' USR1; echo ready; sleep 300 & wait"
 
 
 @pytest.fixture(scope="module")
@@ -136,14 +138,30 @@ true
     assert not yard.queue()
 
 
-def test_the_warning_before_a_time_limit_reaches_the_job_and_sruns_tasks(yard):
-    handler = "trap 'echo saved; exit' USR1; sleep 300 & wait"
-    own = yard.submit(handler, time_limit_s=300, signal="USR1", signal_lead_s=298)
-    script = f'#!/bin/bash\n#SBATCH -n2 -t 5 --signal=USR1@296\nsrun bash -c "{handler}"\n'
-    tasks = yard.submit(script=script)
-    for number, lines in ((own, 1), (tasks, 2)):
-        yard.until(number, "succeeded", "failed")
-        assert yard.log(number).count("saved\n") == lines
+def test_a_job_is_warned_before_its_time_limit(yard):
+    number = yard.submit(SAVING, time_limit_s=300, signal="USR1", signal_lead_s=297)
+    yard.until(number, "succeeded")
+    assert yard.log(number) == "ready\nsaved\n"
+
+
+def test_the_warning_before_a_preemption_reaches_sruns_tasks(yard):
+    script = f"""#!/bin/bash
+#SBATCH -n2 --gpus=v100:1 --requeue --signal=USR1@120
+[ "$GPUYARD_ATTEMPT" = 2 ] || srun bash -c "{SAVING}"
+"""
+    number = yard.submit(script=script)
+    yard.until(number, "running")
+    wait_for(lambda: yard.log(number).count("ready") == 2)
+    now = datetime.now(UTC)
+    window = {"starts_at": now.isoformat(), "ends_at": (now + timedelta(hours=1)).isoformat()}
+    made = yard.site.rest(
+        "POST", "reservations/", json={**window, "nodes": ["gpu2"], "reason": "x"}
+    ).json()
+    yard.until(number, "queued")
+    yard.site.rest("DELETE", f"reservations/{made['id']}/")
+    job = yard.until(number, "succeeded")
+    assert [attempt["outcome"] for attempt in job["attempts"]] == ["preempted", "succeeded"]
+    assert yard.log(number, attempt=1).count("saved\n") == 2
 
 
 def test_a_sweep_runs_each_task_once(yard):

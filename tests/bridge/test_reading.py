@@ -70,9 +70,9 @@ def test_a_listing_that_is_cut_short_is_an_error_and_not_an_empty_queue():
 
 
 def test_a_jobs_name_cannot_pose_as_another_jobs_gpus():
-    name = "x\nJobId=2 Nodes=n1 CPU_IDs=0 Mem=1 GRES=gpu:1(IDX:3)"
+    name = "x\nJobId=2 JobName=y Nodes=n1 CPU_IDs=0 Mem=1 GRES=gpu:1(IDX:3)"
     text = "".join(
-        f"JobId={n} JobName={its} UserId=u(1)   Nodes=n[1-2] CPU_IDs=0,2 Mem=5 GRES=gpu:1(IDX:{n})\n"
+        f"JobId={n} JobName={its} UserId=u Nodes=n[1-2] CPU_IDs=0,2 Mem=5 GRES=gpu:1(IDX:{n})\n"
         for n, its in ((1, name), (2, "y"))
     )
     found = listing.shares(text, [name, "y"])

@@ -14,6 +14,7 @@ import subprocess
 import tempfile
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -195,10 +196,16 @@ class Cluster:
             (here / "bin" / name).chmod(0o755)
         for index in range(max(node.gpus for node in self.nodes)):
             os.mknod(here / f"dev/nvidia{index}", 0o20666, os.makedev(1, 3))  # the null device
-        _write(here / "gres.conf", {}, *(
-            f"NodeName={n.name} Name=gpu Type={n.gpu_type} File={here}/dev/nvidia[0-{n.gpus - 1}]"
-            for n in self.nodes if n.gpus
-        ))  # fmt: skip
+        alike = defaultdict(list)  # slurmctld reads the whole file for each node
+        for node in (node for node in self.nodes if node.gpus):
+            alike[f"Type={node.gpu_type} File={here}/dev/nvidia[0-{node.gpus - 1}]"].append(
+                node.name
+            )
+        _write(
+            here / "gres.conf",
+            {},
+            *(f"NodeName={','.join(v)} Name=gpu {k}" for k, v in alike.items()),
+        )
         if self._release() >= "24":  # its slurmd would want systemd
             _write(here / "cgroup.conf", {"CgroupPlugin": "disabled"})
         machines = (
@@ -275,7 +282,7 @@ class Cluster:
     def _spawn(self, name: str, *words: str) -> None:
         with (self.folder / f"{name}.log").open("ab") as log:
             self._daemons[name] = subprocess.Popen(
-                [*self.inside, *words],
+                [*self.inside, "setpriv", "--pdeathsig=KILL", *words],  # even if we are killed
                 env={"PATH": SYSTEM_PATH, "SLURM_CONF": str(self.conf)},
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -104,9 +104,8 @@ class BridgeSession:
                 _store_job(
                     self._attempts[job.key], job, skew_s if abs(skew_s) > CLOCK_TOLERANCE_S else 0
                 )
-            self._bridge.update(
-                connected_at=bridge.connected_at or now, last_seen_at=now, problem=report.problem
-            )
+            connected_at = bridge.connected_at or (None if report.has_more_nodes else now)
+            self._bridge.update(connected_at=connected_at, last_seen_at=now, problem=report.problem)
             if is_beat and not report.problem:  # what the bridge cannot see falls silent
                 bridge.nodes.exclude(connected_at=None).update(last_seen_at=now)
             if news or report.problem != self._problem:
