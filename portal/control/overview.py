@@ -18,6 +18,7 @@ from agents.protocol import Sample
 from agents.slurm.messages import Holder as SlurmJob
 from portal.compiled import compiled
 from portal.control import snapshot
+from portal.control.bridges import handing
 from portal.inventory import queries as inventory
 from portal.inventory.models import Gpu, Node, NodeState
 from portal.jobs.models import PLACED, GpuClaim, Job, JobEvent, State
@@ -180,12 +181,13 @@ def build() -> Overview:
         views.append(was.view)
     views.sort(key=lambda view: (_natural(view.rack), _natural(view.name)))
     counts = dict(_counts())
+    in_slurms_queue = len(handing.waiting(now)) if any(node.bridge_id for node in nodes) else 0
     return Overview(
         at=now,
         nodes=tuple(views),
         types=_types(views, found),
-        queued_jobs=counts.pop(State.QUEUED, 0),
-        running_jobs=sum(counts.values()),
+        queued_jobs=counts.pop(State.QUEUED, 0) + in_slurms_queue,
+        running_jobs=max(sum(counts.values()) - in_slurms_queue, 0),
         last_event=last_event,
         values=live.values(node.pk for node in nodes),
     )

@@ -155,7 +155,7 @@ def test_the_warning_before_a_preemption_reaches_sruns_tasks(yard):
     now = datetime.now(UTC)
     window = {"starts_at": now.isoformat(), "ends_at": (now + timedelta(hours=1)).isoformat()}
     made = yard.site.rest(
-        "POST", "reservations/", json={**window, "nodes": ["gpu2"], "reason": "x"}
+        "POST", "reservations/", json={**window, "nodes": ["gpu2"], "reason": "x", "team": None}
     ).json()
     yard.until(number, "queued")
     yard.site.rest("DELETE", f"reservations/{made['id']}/")

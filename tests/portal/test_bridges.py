@@ -141,7 +141,9 @@ def test_a_free_type_is_chosen_before_a_wait_behind_direct_jobs(lab, monkeypatch
     assert [slurm.wish(job).launch.submission.gpu_types for job in jobs] == [("v100",), ("a100",)]
     slurm.observe(jobs[1], waits_for="Resources")
     assert lab.submit().reason_code == "slurm_busy"
-    summary = lab.api().get("/api/v1/cluster/").json()["gpu_types"][0]
+    cluster = lab.api().get("/api/v1/cluster/").json()
+    summary = cluster["gpu_types"][0]
+    assert (cluster["queued_jobs"], cluster["running_jobs"]) == (3, 0)
     assert (summary["type"], summary["held"], summary["largest_on_one_node"]) == ("a100", 4, 0)
 
 
