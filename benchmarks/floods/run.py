@@ -13,11 +13,12 @@ import psutil
 
 from agents import cgroups
 from benchmarks.chaos.stack import Stack, wait_for
-from benchmarks.floods.flooder import KINDS, Flooder
+from benchmarks.floods.flooder import KINDS, LARGEST, Flooder
 from gpuyard import Client
 
 FLOODER, OTHER = "user-1", "user-3"  # the first one's cap leaves one GPU of four
 CHATTY_JOBS = 4
+LARGEST_JOBS = 30
 CHATTER = "while seq 400000; do sleep 0.3; done"  # up to 9 MB a second
 JOB_WITHIN_S = 120
 UNDER_WAY_WITHIN_S = 120
@@ -59,6 +60,10 @@ def run(folder: Path, cap_mib: int, seconds: float) -> Result:
         wait_for(lambda: sum(p.stat().st_size for p in log.glob("*/*/*")) > 32 << 20, "the logs")
         flooder = Flooder(stack.ports["web-1"], stack.tokens[FLOODER], chatty[0].id)
         for kind in KINDS:
+            if kind == "largest pages":  # a slow machine may have stored few in their flood
+                with stack.rest(FLOODER) as rest:
+                    for _ in range(LARGEST_JOBS):
+                        rest.post("jobs/", json=LARGEST, timeout=JOB_WITHIN_S)
             with _flooding(flooder, kind) as answers:
                 trials[kind] = _trial(other, cap, seconds)
             trials[kind].answers = answers

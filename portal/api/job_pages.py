@@ -1,5 +1,7 @@
 """A page of jobs in bounded memory. Each may hold a script of 1 MiB, and a page 1,000 jobs."""
 
+import asyncio
+import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
@@ -15,6 +17,8 @@ from portal.jobs.models import Job
 from portal.sockets import in_thread
 
 BATCH_CHARACTERS = 4 << 20
+# JSON holds the interpreter's lock, so all large pages together get half of one thread.
+_large_pages = asyncio.Lock()
 
 
 def respond(view: GenericAPIView[Job]) -> HttpResponseBase:
@@ -40,7 +44,11 @@ def respond(view: GenericAPIView[Job]) -> HttpResponseBase:
     async def pieces() -> AsyncIterator[bytes]:
         for number, batch in enumerate(batches):
             yield b"," if number else before + b"["
-            yield await in_thread(lambda ids: render(shown(ids))[1:-1], batch)
+            async with _large_pages:
+                began = time.monotonic()
+                piece = await in_thread(lambda ids: render(shown(ids))[1:-1], batch)
+                await asyncio.sleep(time.monotonic() - began)
+            yield piece
         yield b"]" + after
 
     return StreamingHttpResponse(pieces(), content_type="application/json")

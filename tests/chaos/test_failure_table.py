@@ -21,10 +21,11 @@ from agents import cgroups
 from benchmarks.chaos.parts import Part
 from benchmarks.chaos.stack import BIN, Stack
 from gpuyard import Client
+from tests.support import waiting
 from tests.support.site import gate, text
-from tests.support.waiting import is_alive, wait_for
+from tests.support.waiting import is_alive
 
-pytestmark = pytest.mark.needs("root", "services")
+pytestmark = [pytest.mark.needs("root", "services"), pytest.mark.timeout(900)]
 DEADLINE = timedelta(seconds=10)  # the grace of 1 s included
 WHOLE = "before\n" + "".join(f"{n}\n" for n in range(1, 50001))
 
@@ -47,6 +48,11 @@ def client(stack):
         yield made
         for job in made.jobs(state=["queued", "starting", "running"]):
             job.cancel()  # so that one failed test does not fail the rest
+
+
+def wait_for(condition):
+    """At a gentle pace, since each look is a request or a new connection."""
+    return waiting.wait_for(lambda: condition() or time.sleep(0.2), 120)
 
 
 def states(client):
@@ -180,12 +186,12 @@ def test_a_job_ends_while_the_database_is_dead_and_its_owner_is_told_to_try_late
 
 
 def test_no_request_fails_for_the_dead_connections_that_a_restart_leaves_in_the_pool(stack, client):
-    waiting = "SELECT count(*) FROM pg_locks WHERE NOT granted AND relation = %s::regclass"
+    held_up = "SELECT count(*) FROM pg_locks WHERE NOT granted AND relation = %s::regclass"
     with ThreadPoolExecutor(12) as threads, psycopg.connect(stack.env["DATABASE_URL"]) as database:
         database.execute("LOCK TABLE jobs_template")  # so that each takes a connection
         for user in ("user-1", "user-2", "user-4") * 4:
             threads.submit(stack.rest(user).get, "templates/")
-        wait_for(lambda: ask(stack, waiting, "jobs_template") >= 12)
+        wait_for(lambda: ask(stack, held_up, "jobs_template") >= 12)
     for name in stack.parts.named("agent"):  # or their reports would use up the dead ones
         stack.parts.kill(name)
     stack.parts.kill("postgresql")
@@ -275,7 +281,7 @@ def test_silent_nodes_get_no_jobs_lose_none_and_while_they_are_most_get_no_verdi
     kept, cancelled = Long(stack, client, "n1"), Long(stack, client, "n2")
     cut_at, unheard = time.monotonic(), "SELECT count(*) FROM inventory_node WHERE last_seen_at < "
     stack.relays["n1"].mode = stack.relays["n2"].mode = "black hole"
-    wait_for(lambda: states(client)["n1"] == "silent", 90)
+    wait_for(lambda: states(client)["n1"] == "silent")
     assert time.monotonic() - cut_at > 15  # nothing told the portal
     wait_for(lambda: ask(stack, f"{unheard} now() - interval '30 s'") == 2)
     cancelled.job.cancel()
