@@ -95,13 +95,14 @@ class Session:
         self._sampling.meter.store()
 
     def _store_progress(self, report: Report) -> None:
-        """Often while a worker is young, then seldom, and before its end is stored."""
+        """Often while a worker is young and agents are few; and before its end is stored."""
         now, ended = time.monotonic(), {worker.key for worker in report.workers if worker.ended_at}
         for key, progress in report.progress.items():
             if key not in self._open:
                 continue
             last, first_at, last_at = self._progress.get(key, (None, now, now))
-            is_due = now - last_at >= min((now - first_at) / 10, PROGRESS_EVERY_S)
+            pause_s = max((now - first_at) / 10, self.reread_after_s - REREAD_AFTER_S)
+            is_due = last is None or now - last_at >= min(pause_s, PROGRESS_EVERY_S)
             if progress != last and (is_due or key in ended):
                 recording.progressed(*self._ranks[key], progress, timezone.now())
                 self._progress[key] = progress, first_at, now
