@@ -26,9 +26,10 @@ def of(
         return Reason("requeued", text), now + REQUEUE_PAUSE
     if verdict.outcome not in RETRIED:
         return None
-    since = job.reopened_at or job.submitted_at
     counted = set(RETRIED) - ({Outcome.LOST} if job.resources.lease_s else set())
-    spent = job.attempts.filter(outcome__in=counted, placed_at__gte=since).count()
+    # Not since its submission: a tick reads the clock first, so it can place a job before that.
+    since = {"placed_at__gte": job.reopened_at} if job.reopened_at else {}
+    spent = job.attempts.filter(outcome__in=counted, **since).count()
     retries = job.resources.retries
     if spent > retries:
         return None
