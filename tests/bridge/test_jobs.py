@@ -9,7 +9,7 @@ from tests.support.site import gate
 from tests.support.waiting import is_alive, wait_for
 
 pytestmark = pytest.mark.needs("slurm")
-SAVING = "trap 'echo saved; exit 0' USR1; echo ready; sleep 300 & wait"
+SAVING = "trap 'echo saved; exit 0' USR1; echo ready; while :; do sleep 1 & wait; done"
 
 
 @pytest.fixture(scope="module")
