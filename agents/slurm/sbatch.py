@@ -96,6 +96,7 @@ def _gpu_flags(launch: SlurmLaunch, nodes: Mapping[str, NodeRow]) -> Iterator[st
     asked = launch.submission
     spelled = {kind.type.lower(): kind.type for node in nodes.values() for kind in node.gpus}
     is_named = len(asked.gpu_types) == 1 and asked.gpu_types != (UNTYPED,)
+    is_named = is_named and versions.may_name_type(asked.gpus_per_task)
     kind = f"{spelled.get(asked.gpu_types[0], asked.gpu_types[0])}:" if is_named else ""
     excluded = {name for name in asked.excluded_nodes if name in nodes}
     if sum(asked.gpus):
@@ -105,8 +106,8 @@ def _gpu_flags(launch: SlurmLaunch, nodes: Mapping[str, NodeRow]) -> Iterator[st
             if is_even
             else f"--gpus={kind}{sum(asked.gpus)}"
         )
-        if asked.gpus_per_task:  # Slurm refuses a type in one option and none in another
-            yield f"--gpus-per-task={kind}{asked.gpus_per_task}"
+        if asked.gpus_per_task:
+            yield f"--gpus-per-task={asked.gpus_per_task}"
         for node in () if is_named else nodes.values():  # Slurm would take any type
             types = {each.type.lower() or UNTYPED for each in node.gpus}
             if types and types.isdisjoint(asked.gpu_types):

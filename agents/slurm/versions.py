@@ -107,6 +107,11 @@ def exit_code(text: str) -> int:
     return 128 + signal % 128 if signal else code % 256
 
 
+def may_name_type(gpus_per_task: int) -> bool:
+    """With a type in --gpus-per-task, the srun of 22.05 gives its tasks no GPU at all."""
+    return not gpus_per_task
+
+
 def srun_flags(cpus_per_task: int) -> list[str]:
     """22.05 and 23.02 do not pass --cpus-per-task on from sbatch. Later ones accept a repeat."""
     return [f"--cpus-per-task={cpus_per_task}"]

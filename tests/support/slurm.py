@@ -127,7 +127,9 @@ class Cluster:
         controller.wait()
 
     def start_controller(self, forget_jobs: bool = False) -> None:
-        self._spawn("slurmctld", "slurmctld", "-D", *["-c"] * forget_jobs)
+        for saved in self.folder.glob("state/job_state*") if forget_jobs else ():
+            saved.unlink()
+        self._spawn("slurmctld", "slurmctld", "-D")
         self._wait(lambda: self._listens(CONTROLLER_PORT))
 
     def forward(self, port: int) -> None:
