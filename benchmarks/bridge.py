@@ -36,7 +36,10 @@ def count_calls(slurm: Cluster) -> None:
 
 
 def until(condition: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + 600
     while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError
         time.sleep(1)
 
 

@@ -79,7 +79,8 @@ def _rest(node: NodeRow, holders: list[Holder]) -> Holder:
 
 def _node(row: NodeRow, holders: list[Holder]) -> SlurmNode:
     flags = {flag.rstrip("*~#!%$@^-") for flag in row.state.split("+")}
-    is_down = "*" in row.state or flags & versions.NODE_DOWN
+    is_silent = "*" in row.state or "not_responding" in flags
+    is_down = flags & versions.NODE_DOWN or (is_silent and not flags & versions.NODE_ASLEEP)
     types = [
         kind.type.lower() or UNTYPED for kind in row.gpus for _ in range(min(kind.number, 256))
     ]

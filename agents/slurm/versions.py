@@ -41,9 +41,8 @@ WAITING = frozenset(
     {"PENDING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
 )
 # A node's state is a base and flags. Others, such as powered_down and planned, take jobs.
-NODE_DOWN = frozenset(
-    {"down", "error", "future", "inval", "invalid_reg", "not_responding", "unknown"}
-)
+NODE_DOWN = frozenset({"down", "error", "future", "inval", "invalid_reg", "unknown"})
+NODE_ASLEEP = frozenset({"powered_down", "powering_down", "powering_up"})  # so it need not respond
 NODE_DRAINED = frozenset(
     {"drain", "drained", "draining", "fail", "failing", "maint", "maintenance", "reboot_issued"}
     | {"reboot_requested"}

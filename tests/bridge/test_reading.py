@@ -15,7 +15,7 @@ n1@n1@mixed@2/62/0/64@524288@2048@gpu:A100:4(S:0-1),shard:8@gpu:A100:3(IDX:0,2-3
 n2@n2@idle+drain@0/0/8/8@1@0@gpu:2@gpu:(null):0(IDX:N/A)@gpu@(null)@fan | two
 lines@
 n3@n3@idle+not_responding@0/8/0/8@64@0@(null)@gpu:0@gpu@(null)@none@
-n4@n4@idle+cloud+powered_down@0/8/0/8@64@0@gpu:1g.5gb:2,gpu:3g.20gb:1@gpu:0@gpu@(null)@none@
+n4@n4@idle+not_responding+powering_up@0/8/0/8@64@0@gpu:1g.5gb:2,gpu:3g.20gb:1@gpu:0@gpu@(null)@none@
 """
 
 
