@@ -15,7 +15,7 @@ from portal.control.bridges import handing
 from portal.control.models import SchedulerMemory
 from portal.inventory import queries as inventory
 from portal.inventory.models import Node
-from portal.jobs.models import Job, State, Worker
+from portal.jobs.models import PLACED, Job, State, Worker
 from portal.jobs.transitions import locked_jobs, move
 from portal.reservations import queries as reservations
 from portal.telemetry.usage import decayed_usage
@@ -155,10 +155,14 @@ def _park(jobs: Collection[int], now: datetime) -> None:
 
 @compiled
 def _any_to_schedule(now: datetime) -> QuerySet[Job, int]:
+    """In an order, or PostgreSQL expects to find one soon among the finished jobs."""
     movable = Q(state=State.RUNNING, stored_resources__resumable=True)
     movable |= Q(state=State.STARTING, reason_code=handing.PENDING)
     return (
-        Job.objects.filter(active.is_due(now) | movable).order_by().values_list("pk", flat=True)[:1]
+        Job.objects.filter(active.is_due(now) | movable)
+        .filter(state__in=(State.QUEUED, *PLACED))
+        .order_by("state")
+        .values_list("pk", flat=True)[:1]
     )
 
 

@@ -18,8 +18,8 @@ logger = logging.getLogger(__name__)
 
 PRUNE_EVERY_S = 3600
 REST_FACTOR = 30
-RETRY_S, BRIEF_S, LONGEST_REST_S = 0.05, 0.05, 1.0
-IDLE_REST_FACTOR = 3
+RETRY_S, BRIEF_S, LONGEST_REST_S = 0.05, 0.1, 1.0
+BUSY_REST_FACTOR, IDLE_REST_FACTOR = 2, 4
 
 
 @app.task(name=celery.TICK)
@@ -34,7 +34,7 @@ def run_tick() -> None:
         time.sleep(RETRY_S)
         wakeups.send()
     elif told:
-        wakeups.rest(min(took_s - BRIEF_S, LONGEST_REST_S))
+        wakeups.rest(min((took_s - BRIEF_S) * BUSY_REST_FACTOR, LONGEST_REST_S))
     else:
         wakeups.rest(min(took_s * IDLE_REST_FACTOR, LONGEST_REST_S))
 

@@ -104,7 +104,7 @@ def _cached(key: str, subject: Subject) -> Advice:
 @compiled
 def _some_jobs() -> QuerySet[Job, int]:
     jobs = Job.objects.filter(hold=Hold.NONE, state__in=(State.QUEUED, *PLACED))
-    return jobs.order_by().values_list("pk", flat=True)[:MANY_JOBS]
+    return jobs.order_by("state").values_list("pk", flat=True)[:MANY_JOBS]
 
 
 def is_asked_for() -> bool:
