@@ -14,6 +14,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from statistics import median, quantiles
+from typing import Any
 
 import django
 import httpx
@@ -50,20 +51,22 @@ def measure(site: Deployment, keys: world.Keys, seconds: float) -> dict[str, str
     nodes.start()
     try:
         began = time.monotonic()
-        while _held_share(site, keys.people[0]) < FULL:
+        while not _is_full(site, keys.people[0]):
             time.sleep(2)
-        filled = {"From the start to 95% of the GPUs held": f"{time.monotonic() - began:.0f} s"}
+        filled = {"From the start to 95% of the GPUs at work": f"{time.monotonic() - began:.0f} s"}
         return asyncio.run(_watch(site, People(site.url, keys), seconds)) | filled
     finally:
         nodes.terminate()
 
 
-def _held_share(site: Deployment, person: world.Person) -> float:
-    headers = {"Authorization": f"Bearer {person.token}"}
-    kinds = httpx.get(f"{site.url}/api/v1/cluster/", headers=headers, timeout=300).json()[
-        "gpu_types"
-    ]
-    return float(sum(kind["held"] for kind in kinds) / sum(kind["total"] for kind in kinds))
+def _is_full(site: Deployment, person: world.Person) -> bool:
+    def get(route: str) -> Any:
+        headers = {"Authorization": f"Bearer {person.token}"}
+        return httpx.get(f"{site.url}/api/v1/{route}", headers=headers, timeout=300).json()
+
+    cluster, running = get("cluster/"), get("jobs/?state=running&page_size=1")["count"]
+    held, total = (sum(kind[n] for kind in cluster["gpu_types"]) for n in ("held", "total"))
+    return bool(held >= FULL * total and running >= FULL * cluster["running_jobs"])
 
 
 async def _watch(site: Deployment, people: People, seconds: float) -> dict[str, str]:

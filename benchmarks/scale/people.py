@@ -59,8 +59,10 @@ class People:
     async def _look_around(self) -> None:
         nodes, admin = len(self._keys.nodes), self._keys.people[0]
         for state in ("running", "queued"):
-            found = await self._ask("", admin, f"/api/v1/jobs/?state={state}&page_size=20")
-            self._names[state] = self._chance.choice(found.json()["results"])["id"]
+            path = f"/api/v1/jobs/?state={state}&page_size=20"
+            while not (found := (await self._ask("", admin, path)).json()["results"]):
+                await asyncio.sleep(1)
+            self._names[state] = self._chance.choice(found)["id"]
         self._names["old"] = nodes * self._chance.randrange(10, world.FINISHED_A_NODE)
         self._names["node"] = world.node_name(self._chance.randrange(nodes))
         self._names["user"] = self._chance.choice(self._keys.people).name

@@ -18,7 +18,7 @@ from portal.control.bridges.session import BridgeSession
 from portal.control.bridges.watching import WatchSession
 from portal.inventory import bridges
 from portal.inventory import services as inventory
-from portal.sockets import CLOSE_ERROR, Socket, in_thread
+from portal.sockets import CLOSE_ERROR, Socket
 
 logger = logging.getLogger(__name__)
 
@@ -35,19 +35,19 @@ class AgentSocket(Socket):
 
     async def connect(self) -> None:
         secret = tokens.bearer(self.header("authorization"))
-        node = await in_thread(inventory.node_for, secret) if secret else None
+        node = await crowd.in_turn(inventory.node_for, secret) if secret else None
         if node is None:
             return await self._connect_bridge(secret)
-        self._session = await in_thread(WatchSession if node.bridge_id else sync.Session, node)
+        self._session = await crowd.in_turn(WatchSession if node.bridge_id else sync.Session, node)
         await self.accept()
         self.keep_running(self._pass_on_calls(node.pk))
         return self.keep_running(self._push(node.pk))
 
     async def _connect_bridge(self, secret: str | None) -> None:
-        bridge = await in_thread(bridges.bridge_for, secret) if secret else None
+        bridge = await crowd.in_turn(bridges.bridge_for, secret) if secret else None
         if bridge is None:
             return await self.close()
-        self._session = session = await in_thread(BridgeSession, bridge)
+        self._session = session = await crowd.in_turn(BridgeSession, bridge)
         await self.accept()
         return self.keep_running(self._push_to_bridge(session))
 
@@ -67,7 +67,7 @@ class AgentSocket(Socket):
         await super().disconnect(code)
         crowd.sessions.discard(self._session)
         if self._session:
-            await in_thread(self._session.close)
+            await crowd.in_turn(self._session.close)
 
     async def _push(self, node_id: int) -> None:
         with bus.subscribe(bus.node_topic(node_id)) as hints:
@@ -94,12 +94,12 @@ class AgentSocket(Socket):
         async with self._turn:
             try:
                 if report is None:
-                    desired = await in_thread(session.refresh)
+                    desired = await crowd.in_turn(session.refresh)
                 elif isinstance(session, sync.Session):
                     crowd.sessions.add(session)
                     desired = await crowd.receive(session, report)
                 else:
-                    desired = await in_thread(session.receive, report)
+                    desired = await crowd.in_turn(session.receive, report)
             except sync.SupersededError:
                 return await self.close(
                     protocol.CLOSE_SUPERSEDED, "the node was retired or has a newer session"

@@ -2,8 +2,11 @@
 
 import asyncio
 import logging
+import random
 import time
-from weakref import WeakSet
+from collections.abc import Callable
+from typing import TypeVarTuple
+from weakref import WeakKeyDictionary, WeakSet
 
 from django.db import Error as DatabaseError
 from django.db import OperationalError
@@ -12,11 +15,13 @@ from agents.protocol import HEARTBEAT_S, Desired, Report
 from portal import bus
 from portal.cache import written_together
 from portal.control import sync
-from portal.sockets import in_thread
+from portal.sockets import T, in_thread
 
 logger = logging.getLogger(__name__)
 
+Args = TypeVarTuple("Args")
 MANY = 50
+THREADS = 3
 HEARTBEAT_BATCH_S = 1.0
 GATHER_S = 0.1
 REREADS_A_SECOND = 10
@@ -33,6 +38,13 @@ class Crowd:
         self._noting: asyncio.Task[None] | None = None
         self._taking: asyncio.Task[None] | None = None
         self._checked_at = 0.0
+        self._threads: WeakKeyDictionary[object, asyncio.Semaphore] = WeakKeyDictionary()
+
+    async def in_turn(self, work: Callable[[*Args], T], *args: *Args) -> T:
+        """Blocking work. When a thousand agents come back at once, threads are left for others."""
+        loop = asyncio.get_running_loop()
+        async with self._threads.setdefault(loop, asyncio.Semaphore(THREADS)):
+            return await in_thread(work, *args)
 
     async def receive(self, session: sync.Session, report: Report) -> Desired:
         """Nothing else may use the session meanwhile."""
@@ -46,7 +58,7 @@ class Crowd:
                 self._taking = asyncio.create_task(self._take_in())
             desired = await answer
         else:
-            desired = await in_thread(session.receive, report)
+            desired = await self.in_turn(session.receive, report)
         self._heard.add(session.node_id)
         if self._noting is None or self._noting.done():
             self._noting = asyncio.create_task(self._note_heartbeats())
@@ -77,9 +89,9 @@ class Crowd:
             await in_thread(sync.note_heartbeats, heard)
             if is_due and len(self.sessions) > MANY:
                 self._checked_at = time.monotonic()
-                bus.deliver(
-                    {bus.node_topic(pk): "" for pk in await in_thread(sync.nodes_with_orders)}
-                )
+                nodes = list(set(await in_thread(sync.nodes_with_orders)))
+                some = random.sample(nodes, min(len(nodes), MANY))  # or a backlog would grow
+                bus.deliver({bus.node_topic(pk): "" for pk in some})
         except DatabaseError as error:
             logger.warning("Could not store heartbeats: %s", error)
 

@@ -27,7 +27,7 @@ from scheduler import model
 logger = logging.getLogger(__name__)
 
 MANY_JOBS = 100
-REREAD_A_SECOND = 100
+REREAD_A_SECOND = 50
 BATCH = 2000
 _NEW, _UNKNOWN = Career(), Workload()
 

@@ -53,7 +53,7 @@ def items() -> list[Item]:
         *_scheduler(),
         *_bridges(),
         *(item for node in nodes for item in _of_node(node)),
-        *(item for node in nodes for gpu in node.gpus.all() for item in _of_gpu(gpu)),
+        *(item for node in nodes for gpu in node.cards for item in _of_gpu(gpu)),
         *(*_idle_jobs(), *_overruns(now), *_stuck_jobs(), *_budgets(now)),
         *(*_guarantees(), *_slow_nodes(nodes), *_full_disk()),
     ]

@@ -1,9 +1,11 @@
 """The one picture of the cluster that all pages and browsers share. It holds nothing private."""
 
+import pickle
 import re
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from datetime import datetime
 from functools import lru_cache
 from statistics import fmean
@@ -21,7 +23,7 @@ from portal.control import snapshot
 from portal.control.bridges import handing
 from portal.inventory import queries as inventory
 from portal.inventory.models import Gpu, Node, NodeState
-from portal.jobs.models import PLACED, GpuClaim, Job, JobEvent, State
+from portal.jobs.models import PLACED, GpuClaim, Job, JobEvent, State, Worker
 from portal.reservations import queries as reservations
 from portal.speeds.learning import ServerSpeed
 from portal.speeds.queries import server_speeds
@@ -30,6 +32,7 @@ from scheduler import fragmentation
 from scheduler.ledger import Ledger
 from scheduler.model import Window
 
+MANY_CLAIMS = 500
 _BLANK = Sample()
 STATES = "free, held, reserved, occupied, drained, faulty, missing, quarantined or unreachable"
 
@@ -80,13 +83,35 @@ class NodeView:
     gpus: tuple[GpuView, ...]
     version: int = 0
 
-    @property
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickled once, and unpickled once in each process, until it changes."""
+        return _revived, (self.name, self._pickled)
+
+    @cached_property
+    def _pickled(self) -> bytes:
+        return pickle.dumps([getattr(self, each.name) for each in fields(self)])
+
+    @cached_property
+    def faulty_gpus(self) -> list[GpuView]:
+        return [gpu for gpu in self.gpus if gpu.is_faulty]
+
+    @cached_property
     def types(self) -> dict[str, int]:
         return dict(Counter(gpu.type for gpu in self.gpus))
 
-    @property
+    @cached_property
     def free_gpus(self) -> int:
         return sum(gpu.state == "free" for gpu in self.gpus)
+
+
+_revivals: dict[str, tuple[bytes, NodeView]] = {}
+
+
+def _revived(name: str, pickled: bytes) -> NodeView:
+    known = _revivals.get(name)
+    if known is None or known[0] != pickled:
+        known = _revivals[name] = pickled, NodeView(*pickle.loads(pickled))
+    return known[1]
 
 
 @dataclass(frozen=True)
@@ -227,27 +252,37 @@ def _counts() -> QuerySet[Job, tuple[str, int]]:
 
 
 def holders_by_gpu(nodes: Iterable[Node] | None = None) -> dict[int, Holder]:
-    rows = _all_held() if nodes is None else _held_on([node.pk for node in nodes])
-    return {row[0]: _holder(*row[1:]) for row in rows}
+    claims = _all_claims() if nodes is None else _claims_on([node.pk for node in nodes])
+    # The join is the costly part, and among many jobs only a new name would change its answer.
+    known = _known_holders(int(time.monotonic() // 60)) if len(claims) > MANY_CLAIMS else {}
+    unknown = list({worker for _, worker in claims} - known.keys())
+    for worker, job, name, index, *whose in _holders(unknown) if unknown else ():
+        known[worker] = Holder(job, Job.display_name(job, name, index), *whose)
+    return {gpu: known[worker] for gpu, worker in claims}
 
 
-@lru_cache(maxsize=20_000)
-def _holder(job: int, name: str, index: int | None, owner: str, team: str) -> Holder:
-    return Holder(job, Job.display_name(job, name, index), owner, team)
+@lru_cache(maxsize=1)
+def _known_holders(_minute: int) -> dict[int, Holder]:
+    return {}
 
 
-def _held() -> QuerySet[GpuClaim, Any]:
-    names = "id", "given_name", "task_index", "owner__username", "team__name"
-    claims = GpuClaim.objects.filter(ended_at=None).order_by()
-    return claims.values_list("gpu", *(f"worker__attempt__job__{name}" for name in names))
+def _claims() -> QuerySet[GpuClaim, tuple[int, int]]:
+    return GpuClaim.objects.filter(ended_at=None).order_by().values_list("gpu", "worker")
 
 
-_all_held = compiled(_held)
+_all_claims = compiled(_claims)
 
 
 @compiled
-def _held_on(nodes: list[int]) -> QuerySet[GpuClaim, Any]:
-    return _held().filter(gpu__node__in=nodes)
+def _claims_on(nodes: list[int]) -> QuerySet[GpuClaim, tuple[int, int]]:
+    return _claims().filter(gpu__node__in=nodes)
+
+
+@compiled
+def _holders(workers: list[int]) -> QuerySet[Worker, Any]:
+    names = "id", "given_name", "task_index", "owner__username", "team__name"
+    rows = Worker.objects.filter(pk__in=workers).order_by()
+    return rows.values_list("pk", *(f"attempt__job__{name}" for name in names))
 
 
 def reserved_gpus(windows: Iterable[Window] | None = None) -> dict[str, str]:

@@ -20,6 +20,7 @@ from portal.telemetry import history
 FRESH_S = 2
 SLOW_FACTOR = 10  # a picture that took long to build stands in for longer, if no other comes
 MOST_MOVED = 300
+COSTLY_S, SKIP_ONE_S = 0.06, 1.5  # a picture that takes so much CPU is built every other second
 _PICTURE, _STAMP = "picture", "picture-stamp"
 
 
@@ -36,6 +37,7 @@ class Picture:
 class _Kept:
     picture: Picture | None = None
     good_until = 0.0  # for one that this process built, as no worker did
+    rests_until = 0.0
     turn = threading.Lock()
 
 
@@ -68,9 +70,18 @@ def at_hand(stamp: float) -> Picture | None:
 
 def publish() -> None:
     began, before = time.monotonic(), cache.get(_STAMP)
-    built = overview.build()
+    if began < _Kept.rests_until:
+        return
+    spent_s, built = time.thread_time(), overview.build()
+    _Kept.rests_until = began + SKIP_ONE_S * (
+        len(built.nodes) >= LARGE_FROM_NODES and time.thread_time() - spent_s > COSTLY_S
+    )
     picture = _framed(built, since=before and before[1])
-    keep_s = FRESH_S + int(SLOW_FACTOR * (time.monotonic() - began))
+    keep_s = (
+        FRESH_S
+        + (began < _Kept.rests_until) * FRESH_S
+        + int(SLOW_FACTOR * (time.monotonic() - began))
+    )
     cache.set(_PICTURE, picture, keep_s + 1)
     cache.set(_STAMP, (picture.stamp, built.last_event), keep_s)
     history.record(history.CLUSTER, picture.stamp, {history.CLUSTER: built.totals})

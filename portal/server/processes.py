@@ -61,7 +61,7 @@ def _tune_the_interpreter() -> None:
     """Once the code is loaded."""
     gc.collect()
     gc.freeze()
-    gc.set_threshold(20_000, 10, 10)  # a large cluster's tick makes that many objects in passing
+    gc.set_threshold(100_000, 10, 10)  # a large cluster's tick makes that many objects in passing
     sys.setswitchinterval(0.001)  # a thread waits so long for the interpreter after each query
 
 

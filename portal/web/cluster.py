@@ -75,7 +75,7 @@ def fragmentation(request: SignedIn) -> HttpResponse:
 def problems(picture: overview.Overview, for_admin: bool) -> list[Problem]:
     found = []
     for node in picture.nodes:
-        texts = [f"GPU {gpu.index} is {gpu.state}." for gpu in node.gpus if gpu.is_faulty]
+        texts = [f"GPU {gpu.index} is {gpu.state}." for gpu in node.faulty_gpus]
         if node.state == "silent":
             texts.insert(0, "Its agent is silent, so it gets no new jobs.")
         if node.out_because:

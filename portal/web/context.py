@@ -1,11 +1,13 @@
 from datetime import datetime, timedelta
 from typing import Any
 
+from django.db.models import QuerySet
 from django.http import HttpRequest
 from django.utils import timezone
 from django.utils.functional import SimpleLazyObject
 
 from portal.accounts.models import User
+from portal.compiled import compiled
 from portal.control.models import Pulse, SchedulerOptions
 from portal.inventory.models import Node
 from portal.notices import services as notices
@@ -17,9 +19,7 @@ def banners(request: HttpRequest) -> dict[str, Any]:
     """What every page must say about this cluster."""
 
     def facts() -> dict[str, Any]:
-        nodes = set(
-            Node.objects.filter(retired_at=None).values_list("simulated", "local", "agent_account")
-        )
+        nodes = _kinds_of_node()
         return {
             "simulated": any(simulated for simulated, _, _ in nodes),
             "all_simulated": all(simulated for simulated, _, _ in nodes),
@@ -41,3 +41,9 @@ def _stalled() -> dict[str, datetime | None]:
     """Empty while the scheduler ticks."""
     last = Pulse.objects.values_list("ticked_at", flat=True).first()
     return {} if last and timezone.now() - last < STALLED_AFTER else {"since": last}
+
+
+@compiled
+def _kinds_of_node() -> QuerySet[Node, tuple[bool, bool, str]]:
+    nodes = Node.objects.filter(retired_at=None).order_by()
+    return nodes.values_list("simulated", "local", "agent_account").distinct()

@@ -11,7 +11,7 @@ from portal.control.picture import Picture
 from portal.web.templatetags.gpuyard import gpu_tile
 
 MOST_NODES = 128
-REDRAWS_A_SECOND = 4  # that all the browsers of one process ask for, unless their own jobs move
+REDRAWS_A_SECOND = 3  # that all the browsers of one process ask for, unless their own jobs move
 
 
 class Wish(BaseModel):

@@ -19,6 +19,7 @@ from portal.telemetry.logs import log_of
 from portal.web.feed import Feed
 
 RECHECK_S = 3.0
+RECHECKS_A_SECOND = 10  # of those who only see the cluster
 LOG_POLL_S = 0.2
 SOCKETS_AT_FULL_PACE = 8  # a user who has more open follows each log more slowly
 LOG_TAIL_BYTES = 256 << 10
@@ -51,9 +52,12 @@ class MemberSocket(Socket):
         async with turns.share_of(self.scope).threads:
             return await in_thread(work)
 
+    def recheck_after_s(self) -> float:
+        return RECHECK_S
+
     async def _recheck(self) -> None:
         while True:
-            await asyncio.sleep(RECHECK_S)
+            await asyncio.sleep(self.recheck_after_s())
             if not await self.in_turn(self._allowed):
                 return await self.close(CLOSE_FORBIDDEN)
 
@@ -64,6 +68,9 @@ class MemberSocket(Socket):
 
 class ClusterSocket(MemberSocket):
     _feed: Feed | None = None
+
+    def recheck_after_s(self) -> float:
+        return max(RECHECK_S, bus.listeners(bus.CLUSTER) / RECHECKS_A_SECOND)
 
     def allows(self, user: User) -> bool:
         self._feed = self._feed or Feed(user.username)
