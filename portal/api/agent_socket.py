@@ -65,8 +65,8 @@ class AgentSocket(Socket):
 
     async def disconnect(self, code: int) -> None:
         await super().disconnect(code)
-        crowd.sessions.discard(self._session)
         if self._session:
+            crowd.sessions.discard(self._session)
             await crowd.in_turn(self._session.close)
 
     async def _push(self, node_id: int) -> None:
