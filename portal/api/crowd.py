@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import random
-import time
 from collections.abc import Callable
 from typing import TypeVarTuple
 from weakref import WeakKeyDictionary, WeakSet
@@ -37,7 +36,6 @@ class Crowd:
         self._waiting: list[_Waiting] = []
         self._noting: asyncio.Task[None] | None = None
         self._taking: asyncio.Task[None] | None = None
-        self._checked_at = 0.0
         self._threads: WeakKeyDictionary[object, asyncio.Semaphore] = WeakKeyDictionary()
 
     async def in_turn(self, work: Callable[[*Args], T], *args: *Args) -> T:
@@ -82,13 +80,11 @@ class Crowd:
 
     async def _note_heartbeats(self) -> None:
         """One write for all, and one look for those whose hint may have been lost."""
-        await asyncio.sleep(HEARTBEAT_BATCH_S)
+        await asyncio.sleep(sync.REREAD_AFTER_S if len(self.sessions) > MANY else HEARTBEAT_BATCH_S)
         heard, self._heard = self._heard, set()
-        is_due = time.monotonic() - self._checked_at > sync.REREAD_AFTER_S - HEARTBEAT_BATCH_S
         try:
             await in_thread(sync.note_heartbeats, heard)
-            if is_due and len(self.sessions) > MANY:
-                self._checked_at = time.monotonic()
+            if len(self.sessions) > MANY:
                 nodes = list(set(await in_thread(sync.nodes_with_orders)))
                 some = random.sample(nodes, min(len(nodes), MANY))  # or a backlog would grow
                 bus.deliver({bus.node_topic(pk): "" for pk in some})

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import uuid
 from contextlib import suppress
+from datetime import UTC, datetime
 from functools import cache
 from itertools import count
 from pathlib import Path
@@ -188,7 +189,15 @@ class Site:
     def agent(self, name, *words, as_root=False, **env):
         command = (*([] if as_root else NOT_ROOT), "gpuyard-agent", *(words or ["run"]))
         self.spawn(name, *command, "--state-dir", self.folder / name, HOME=str(self.folder), **env)
-        wait_for(lambda: self.rest("GET", f"nodes/{name}/").json().get("state") == "online")
+        began = datetime.now(UTC)
+
+        def is_back():
+            """One that was killed a moment ago still shows as online."""
+            node = self.rest("GET", f"nodes/{name}/").json()
+            is_online = node.get("state") == "online"
+            return is_online and datetime.fromisoformat(node["last_seen_at"]) > began
+
+        wait_for(is_back)
 
 
 @cache
