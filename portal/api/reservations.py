@@ -1,10 +1,11 @@
-from django_filters import FilterSet, IsoDateTimeFilter
+from django_filters import FilterSet
 from drf_spectacular.utils import extend_schema
 from rest_framework import mixins, serializers, viewsets
 from rest_framework.request import Request
 from rest_framework.response import Response
 
 from portal.api.conventions import AdminsWrite
+from portal.filters import MomentFilter
 from portal.reservations import queries, services
 from portal.reservations.models import Reservation
 
@@ -23,8 +24,8 @@ class ReservationSerializer(serializers.ModelSerializer[Reservation]):
 
 
 class Period(FilterSet):  # type: ignore[misc]
-    since = IsoDateTimeFilter("ends_at", "gt", label="Those that end after this time")
-    until = IsoDateTimeFilter("starts_at", "lt", label="Those that start before this time")
+    since = MomentFilter("ends_at", "gt", label="Those that end after this time")
+    until = MomentFilter("starts_at", "lt", label="Those that start before this time")
 
 
 class ReservationViewSet(mixins.DestroyModelMixin, viewsets.ReadOnlyModelViewSet[Reservation]):

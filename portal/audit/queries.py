@@ -1,6 +1,7 @@
 import django_filters
 
 from portal.audit.models import Action
+from portal.filters import MomentFilter
 
 
 class EntryFilter(django_filters.FilterSet):  # type: ignore[misc]
@@ -9,5 +10,5 @@ class EntryFilter(django_filters.FilterSet):  # type: ignore[misc]
     action = django_filters.ChoiceFilter(choices=Action.choices)
     subject = django_filters.CharFilter()
     search = django_filters.CharFilter("subject", "icontains", label="Part of the subject")
-    since = django_filters.IsoDateTimeFilter("at", "gte", label="At or after this time")
-    until = django_filters.IsoDateTimeFilter("at", "lt", label="Before this time")
+    since = MomentFilter("at", "gte", label="At or after this time")
+    until = MomentFilter("at", "lt", label="Before this time")

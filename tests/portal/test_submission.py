@@ -231,3 +231,12 @@ def test_a_copy_made_through_the_form_is_the_same_submission(lab, api):
     lab.browser().post("/jobs/new/", {field.name: field.value() for field in form if field.value()})
     assert Job.objects.count() == 2
     assert Job.objects.first().spec(private=True) == original["spec"]
+
+
+@pytest.mark.parametrize("route", ["reservations/", "audit/", "usage.csv"])
+def test_a_time_of_any_offset_is_taken_or_refused(lab, route):
+    def status(since):
+        return lab.api(lab.admin).get(f"/api/v1/{route}", {"since": since}).status_code
+
+    assert status("0130-01-24T02:11:17+17:26") == 200
+    assert status("0001-01-01T00:00:00+17:26") == 400
