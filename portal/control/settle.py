@@ -9,7 +9,7 @@ from django.db import transaction
 from django.db.models import Q, QuerySet
 
 from agents import protocol
-from portal.compiled import compiled
+from portal.compiled import change, compiled, update
 from portal.control import leases, reruns
 from portal.control.bridges import adoption
 from portal.control.verdict import Verdict, judge
@@ -101,9 +101,9 @@ class _Settlement:
     def _note_start(self) -> None:
         starts = [worker.started_at for worker in self.workers if worker.started_at]
         if starts and not self.attempt.started_at:
-            self.attempt.started_at = min(starts)
-            self.attempt.save(update_fields=["started_at"])
-            Job.objects.filter(pk=self.job.pk, started_at=None).update(started_at=min(starts))
+            change(self.attempt, started_at=min(starts))
+            if not self.job.started_at:
+                change(self.job, started_at=min(starts))
         if self.job.state == State.STARTING and len(starts) == len(self.workers):
             move(self.job, State.RUNNING, self._running(), max(starts))
 
@@ -124,8 +124,7 @@ class _Settlement:
         return None
 
     def _stop(self, verdict: Verdict) -> None:
-        self.attempt.stop_requested_at = self.now
-        self.attempt.save(update_fields=["stop_requested_at"])
+        change(self.attempt, stop_requested_at=self.now)
         if self.job.state != State.STOPPING:
             move(self.job, State.STOPPING, verdict.reason, self.now, verdict.detail)
 
@@ -144,11 +143,9 @@ class _Settlement:
         return (self.now - since).total_seconds() > allowed_s
 
     def _release(self, worker: Worker, at: datetime) -> None:
-        worker.released_at = min(max(at, self.attempt.placed_at), self.now)
-        worker.save(update_fields=["released_at"])
-        GpuClaim.objects.filter(worker=worker, ended_at=None).update(
-            ended_at=worker.released_at, closed_at=self.now
-        )
+        change(worker, released_at=min(max(at, self.attempt.placed_at), self.now))
+        held = {"worker": worker.pk, "ended_at": None}
+        update(GpuClaim, held, ended_at=worker.released_at, closed_at=self.now)
 
     def _abandon(self, worker: Worker) -> None:
         """Stop charging, but hand its GPUs to nobody until its agent says that it is gone."""
@@ -163,23 +160,15 @@ class _Settlement:
 
     def _close(self, verdict: Verdict) -> None:
         job, attempt = self.job, self.attempt
-        attempt.ended_at = max(worker.released_at or self.now for worker in self.workers)
-        attempt.outcome, attempt.exit_code = verdict.outcome, verdict.exit_code
-        attempt.save(update_fields=["ended_at", "outcome", "exit_code"])
+        at = max(worker.released_at or self.now for worker in self.workers)
+        change(attempt, ended_at=at, outcome=verdict.outcome, exit_code=verdict.exit_code)
         recording.ended(
             attempt, job.workload, resumed=job.resources.resumable and attempt.number > 1
         )
         if again := reruns.of(job, attempt, self.workers, verdict, self.now):
             if not job.cancel_requested_at:
                 reason, not_before = again
-                move(
-                    job,
-                    State.QUEUED,
-                    reason,
-                    attempt.ended_at,
-                    verdict.detail,
-                    not_before=not_before,
-                )
+                move(job, State.QUEUED, reason, at, verdict.detail, not_before=not_before)
                 return
             verdict = replace(verdict, outcome=Outcome.CANCELLED, reason=cancelled(job))
         elif verdict.outcome in (Outcome.PREEMPTED, Outcome.REQUEUED):
@@ -188,15 +177,8 @@ class _Settlement:
         ends = {Outcome.SUCCEEDED: State.SUCCEEDED, Outcome.CANCELLED: State.CANCELLED}
         state = ends.get(verdict.outcome, State.FAILED)
         if state == State.CANCELLED and job.state != State.STOPPING:  # by someone in Slurm
-            move(job, State.STOPPING, verdict.reason, attempt.ended_at)
-        move(
-            job,
-            state,
-            verdict.reason,
-            attempt.ended_at,
-            verdict.detail,
-            exit_code=verdict.exit_code,
-        )
+            move(job, State.STOPPING, verdict.reason, at)
+        move(job, state, verdict.reason, at, verdict.detail, exit_code=verdict.exit_code)
 
     def _note_silence(self, verdict: Verdict | None) -> None:
         silent = ", ".join(w.node.name for w in self._holding() if w.node.state == NodeState.SILENT)

@@ -5,7 +5,7 @@ from datetime import datetime
 
 from django.db.models import Count, Model, QuerySet
 
-from portal.compiled import compiled
+from portal.compiled import compiled, insert_all
 from portal.control import rendezvous
 from portal.control.bridges import handing
 from portal.control.models import Handover
@@ -53,7 +53,7 @@ def store(
         for row in (attempt, pace, *workers, *holds):
             rows[type(row)].append(row)
     for table, new in rows.items():
-        table._default_manager.bulk_create(new)
+        insert_all(table, new)
 
 
 def _lease_ports(attempt: Attempt, workers: list[Worker], ports: rendezvous.Ports) -> None:

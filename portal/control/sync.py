@@ -9,7 +9,7 @@ from django.db.models import F, Q, QuerySet
 from django.utils import timezone
 
 from agents.protocol import Assignment, Desired, Progress, Report, WorkerReport
-from portal.compiled import compiled
+from portal.compiled import compiled, update
 from portal.control import launches, leases
 from portal.control.intake import QUIET_BYTES, Intake
 from portal.control.sampling import Sampling
@@ -141,7 +141,9 @@ class Session:
                     inventory.record_inventory(node, report.boot_id, report.inventory)
                 )
             for seen in news:
-                Worker.objects.filter(key=seen.key, node=node, ended_at=None).update(
+                update(
+                    Worker,
+                    {"key": seen.key, "node": node.pk, "ended_at": None},
                     started_at=when(seen.started_at),
                     ending_at=when(seen.ending_at or seen.ended_at),
                     ended_at=when(seen.ended_at),

@@ -11,6 +11,7 @@ from rest_framework.serializers import ValidationError
 
 from portal.accounts.models import User
 from portal.audit.services import record
+from portal.compiled import insert
 from portal.jobs import dependencies, interactive, limits, submission, sweeps
 from portal.jobs.models import Job, JobEvent, State, Sweep
 from portal.jobs.transitions import cancelled, move
@@ -40,13 +41,12 @@ def submit(user: User, data: object, idempotency_key: str = "") -> Job:
         with transaction.atomic():
             limits.check_queue(job, lock=True)
             interactive.check_limits(job, lock=True)
-            job.save()
+            insert(job)
             if job.is_sweep:
                 sweeps.create_tasks(job)
             dependencies.create(job)
-            JobEvent.objects.create(
-                job=job, at=job.submitted_at, state=job.state, text=f"Submitted by {user}."
-            )
+            text = f"Submitted by {user}."
+            insert(JobEvent(job=job, at=job.submitted_at, state=job.state, text=text))
             wake_scheduler()
     except (IntegrityError, ValidationError):  # repeats are rare, so they are looked for last
         if earlier := _earlier(user, idempotency_key, digest):

@@ -5,7 +5,7 @@ from datetime import datetime
 from django.db import transaction
 from django.db.models import QuerySet
 
-from portal.compiled import compiled
+from portal.compiled import compiled, insert, update
 from portal.jobs.models import ENDED, Job, JobEvent, News, State
 from scheduler.model import Reason
 
@@ -53,12 +53,10 @@ def move(
     if to not in (ALLOWED_FOR_SWEEPS if job.is_sweep else ALLOWED).get(job.state, ()):
         raise IllegalTransitionError(f"job {job.pk} cannot go from {job.state} to {to}")
     changes |= _changes(to, reason, at, detail)
-    if not Job.objects.filter(pk=job.pk, state=job.state).update(**changes):
+    if not update(Job, {"id": job.pk, "state": job.state}, **changes):
         return False
     untold = "" if job.parent_id else _news(job, to, reason)
-    JobEvent.objects.create(
-        job=job, at=at, state=to, text=reason.text, detail=detail, untold=untold
-    )
+    insert(JobEvent(job=job, at=at, state=to, text=reason.text, detail=detail, untold=untold))
     for name, value in changes.items():
         setattr(job, name, value)
     return True

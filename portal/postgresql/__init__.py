@@ -1,1 +1,1 @@
-"""Django's PostgreSQL back end, quicker to recover from a restart of the server."""
+"""Django's PostgreSQL back end, with prepared statements, and quicker to survive a restart."""

@@ -1,9 +1,28 @@
+import select
+import time
 from contextlib import suppress
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import psycopg
 from django.db.backends.postgresql import base
 from psycopg_pool import ConnectionPool
+
+TRUSTED_FOR_S = 1.0
+PREPARED_AT_MOST = 300  # on each connection
+_checked_at: WeakKeyDictionary[object, float] = WeakKeyDictionary()
+
+
+class PreparingCursor(psycopg.Cursor[Any]):
+    """PostgreSQL keeps the plan, which takes longer to make than a small query takes to run."""
+
+    def execute(self, query: Any, params: Any = None, **_: Any) -> Any:
+        # Only meanwhile, or psycopg would remember Django's other queries, with all their values.
+        self.connection.prepare_threshold, self.connection.prepared_max = 0, PREPARED_AT_MOST
+        try:
+            return super().execute(query, params)
+        finally:
+            self.connection.prepare_threshold = None
 
 
 class DatabaseWrapper(base.DatabaseWrapper):
@@ -11,10 +30,19 @@ class DatabaseWrapper(base.DatabaseWrapper):
         """The pool's own check sleeps 1, 2, 4 and 8 s between dead connections, and then fails."""
         while True:
             connection = super().get_new_connection(conn_params)
-            if self.pool is None:
-                return connection
-            with suppress(psycopg.Error):
-                ConnectionPool.check_connection(connection)
+            if self.pool is None or _is_alive(connection):
                 return connection
             connection.close()
             self.pool.putconn(connection)
+
+
+def _is_alive(connection: psycopg.Connection[Any]) -> bool:
+    """A server that has hung up leaves something to read. One that has vanished must be asked."""
+    with suppress(psycopg.Error):
+        now, socket = time.monotonic(), select.poll()
+        socket.register(connection, select.POLLIN)
+        if socket.poll(0) or now - _checked_at.get(connection, -TRUSTED_FOR_S) >= TRUSTED_FOR_S:
+            ConnectionPool.check_connection(connection)
+            _checked_at[connection] = now
+        return True
+    return False

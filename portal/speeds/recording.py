@@ -6,7 +6,7 @@ from datetime import datetime
 from django.db.models import Q, QuerySet
 
 from agents.protocol import Progress
-from portal.compiled import compiled
+from portal.compiled import compiled, update
 from portal.inventory.models import Node
 from portal.jobs.models import Attempt, Outcome
 from portal.speeds.models import Pace, Prediction
@@ -57,9 +57,9 @@ def ended(attempt: Attempt, workload: str, resumed: bool) -> None:
         and not resumed
     ):
         run_s = (attempt.ended_at - attempt.started_at).total_seconds()
-        Pace.objects.filter(pk=attempt.pk).update(whole_run_s=max(run_s, 0.1))
-    if workload and (old := _ended_runs(workload)[RUNS_KEPT:]):
-        Pace.objects.filter(pk__in=old).update(workload="")
+        update(Pace, {"attempt": attempt.pk}, whole_run_s=max(run_s, 0.1))
+    for old in _ended_runs(workload)[RUNS_KEPT:] if workload else ():
+        update(Pace, {"attempt": old}, workload="")
 
 
 @compiled
