@@ -40,6 +40,9 @@ class ForgivingRedisCache(RedisCache):
         super().__init__(server, params)
         self._class = _SharedClient
 
+    def validate_key(self, key: Any) -> None:
+        """Django's only warns of what Memcached would refuse."""
+
     add = _forgiving(RedisCache.add, lambda: True)
     delete = _forgiving(RedisCache.delete, bool)
     get = _forgiving(RedisCache.get, lambda: None)

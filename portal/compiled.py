@@ -13,12 +13,14 @@ from typing import Any, Generic, TypeVar, TypeVarTuple
 
 from django.db import DEFAULT_DB_ALIAS, connections, models, transaction
 from django.db.models import Expression, Model, QuerySet
+from psycopg import Cursor
 
 from portal.postgresql.base import PreparingCursor
 
 Args = TypeVarTuple("Args")
 Row = TypeVar("Row")
-SHORT_LIST = 4  # each length is a statement of its own, so longer ones are not prepared
+SHORT_LIST = 8  # a kept plan suits about so many items, so a longer list gets a plan of its own
+FEW_ROWS = 4
 _FIELDS: dict[type, models.Field[Any, Any]] = {
     int: models.BigIntegerField(),
     str: models.TextField(),
@@ -47,16 +49,25 @@ def compiled(build: Callable[[*Args], QuerySet[Any, Row]]) -> Callable[[*Args], 
 
 def insert(row: Model) -> None:
     """As `row.save()` for a new row, of plain values."""
-    connection, (sql, fields) = connections[DEFAULT_DB_ALIAS], _insertion(type(row))
     row._prepare_related_fields_for_save("insert")  # type: ignore[attr-defined]
-    values = [field.get_db_prep_save(field.pre_save(row, True), connection) for field in fields]
-    with transaction.mark_for_rollback_on_error(), _executed(sql, values) as cursor:
-        (row.pk,) = cursor.fetchall()[0]
-    row._state.adding, row._state.db = False, DEFAULT_DB_ALIAS
+    _insert(row, *_insertion(row))
+
+
+def insert_pair(row: Model, other: Model, link: str) -> None:
+    """Both or neither, with `other` linked to `row`. On PostgreSQL that is one trip."""
+    connection = connections[DEFAULT_DB_ALIAS]
+    if connection.vendor != "postgresql" or connection.in_atomic_block:
+        with transaction.atomic():
+            insert(row)
+            setattr(other, link, row)
+            return insert(other)
+    (first, values), (second, more) = _insertion(row), _insertion(other, link)
+    sql = f"WITH linked AS ({first}), other AS ({second}) TABLE linked"
+    return _insert(row, sql, [*values, *more])
 
 
 def insert_all(table: type[Model], rows: Sequence[Model]) -> None:
-    if len(rows) > SHORT_LIST:
+    if len(rows) > FEW_ROWS:
         table._default_manager.bulk_create(rows)
     else:
         for row in rows:
@@ -82,6 +93,16 @@ def change(row: Model, **changes: object) -> None:
         setattr(row, name, value)
 
 
+def fingerprints(*tables: type[Model]) -> tuple[object, ...]:
+    """One for each table, which differs after any write to it. On SQLite they always differ."""
+    if connections[DEFAULT_DB_ALIAS].vendor != "postgresql":
+        return tuple(object() for _ in tables)
+    total = "SELECT sum(hashtidextended(ctid, xmin::text::bigint))::text FROM"
+    sums = ", ".join(f'({total} "{table._meta.db_table}")' for table in tables)
+    with _executed(f"SELECT {sums}", []) as cursor:
+        return tuple(cursor.fetchall()[0])
+
+
 class _Blank(Expression):
     """Stands for an argument, in the query and then among the SQL's parameters."""
 
@@ -98,20 +119,22 @@ class _Query(Generic[Row]):
         self._template = template
         self._compiler: Any = template.query.get_compiler(DEFAULT_DB_ALIAS)
         sql, self._parameters = self._compiler.as_sql()
-        if self._compiler.connection.vendor == "postgresql":
-            sql, self._parameters = self._with_constants(sql)
         self._pieces = sql.split("%s")
+        if self._compiler.connection.vendor == "postgresql":
+            self._write_constants_in()
         columns = [column for column, *_ in self._compiler.select[: self._compiler.col_count]]
         self._converters = self._compiler.get_converters(columns)
 
-    def _with_constants(self, sql: str) -> tuple[str, list[_Blank]]:
+    def _write_constants_in(self) -> None:
         """Or a plan that is kept could use no partial index."""
-        quote = self._compiler.connection.ops.compose_sql
-        first, *pieces = sql.split("%s")
-        for parameter, piece in zip(self._parameters, pieces, strict=True):
-            is_blank = isinstance(parameter, _Blank)
-            first += ("%s" if is_blank else quote("%s", [parameter]).replace("%", "%%")) + piece
-        return first, [each for each in self._parameters if isinstance(each, _Blank)]
+        quote, pieces = self._compiler.connection.ops.compose_sql, self._pieces[:1]
+        for parameter, piece in zip(self._parameters, self._pieces[1:], strict=True):
+            if isinstance(parameter, _Blank):
+                pieces.append(piece)
+            else:
+                pieces[-1] += quote("%s", [parameter]).replace("%", "%%") + piece
+        self._pieces = pieces
+        self._parameters = [each for each in self._parameters if isinstance(each, _Blank)]
 
     def run(self, args: tuple[Any, ...]) -> list[Row]:
         connection = connections[DEFAULT_DB_ALIAS]
@@ -135,28 +158,47 @@ class _Query(Generic[Row]):
                 given = [parameter]
             elif not isinstance(given := args[parameter.place], list):
                 given = [parameter.output_field.get_db_prep_value(given, connection)]
+            elif connection.vendor == "postgresql":
+                sql[-1], given = sql[-1].removesuffix("IN (") + "= ANY(", [_array(given)]
             sql += [",".join(["%s"] * len(given)) or "NULL", piece]
             values += given
         return "".join(sql), values
+
+
+def _array(items: list[Any]) -> object:
+    """As text, numbers take the column's own type, and are quicker to send."""
+    return items if items and isinstance(items[0], str) else f"{{{','.join(map(str, items))}}}"
 
 
 @contextmanager
 def _executed(sql: str, values: list[Any], prepare: bool = True) -> Iterator[Any]:
     connection = connections[DEFAULT_DB_ALIAS]
     with connection.cursor() as cursor:
-        if prepare and connection.vendor == "postgresql":
-            cursor.cursor = PreparingCursor(connection.connection)
+        if connection.vendor == "postgresql":
+            cursor.cursor = (PreparingCursor if prepare else Cursor)(connection.connection)
         cursor.execute(sql, values)
         yield cursor
 
 
+def _insert(row: Model, sql: str, values: list[Any]) -> None:
+    with transaction.mark_for_rollback_on_error(), _executed(sql, values) as cursor:
+        (row.pk,) = cursor.fetchall()[0]
+    row._state.adding, row._state.db = False, DEFAULT_DB_ALIAS
+
+
+def _insertion(row: Model, link: str = "") -> tuple[str, list[Any]]:
+    connection, (sql, fields) = connections[DEFAULT_DB_ALIAS], _inserting(type(row), link)
+    return sql, [field.get_db_prep_save(field.pre_save(row, True), connection) for field in fields]
+
+
 @cache
-def _insertion(table: type[Model]) -> tuple[str, list[Any]]:
+def _inserting(table: type[Model], link: str) -> tuple[str, list[Any]]:
     meta = table._meta
     fields = [field for field in meta.fields if field is not meta.auto_field]
-    names, blanks = ", ".join(f'"{f.column}"' for f in fields), ", ".join(["%s"] * len(fields))
+    names = ", ".join(f'"{field.column}"' for field in fields)
+    blanks = ", ".join("(TABLE linked)" if field.name == link else "%s" for field in fields)
     sql = f'INSERT INTO "{meta.db_table}" ({names}) VALUES ({blanks}) RETURNING "{meta.pk.column}"'
-    return sql, fields
+    return sql, [field for field in fields if field.name != link]
 
 
 @cache

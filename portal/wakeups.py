@@ -12,6 +12,7 @@ from portal.celery import EVERY_S, TICK, app
 logger = logging.getLogger(__name__)
 
 PENDING = "tick-pending"
+COALESCE_S = 0.02  # about as long as the tick that is on its way takes
 _wanted = threading.Event()
 
 
@@ -28,10 +29,11 @@ def tick_begins() -> None:
     cache.delete(PENDING)
 
 
-def send() -> None:
+def send() -> bool:
     """Wake-ups coalesce: while one waits in the queue, no other is sent."""
-    if cache.add(PENDING, True, EVERY_S[TICK]):
+    if is_first := cache.add(PENDING, True, EVERY_S[TICK]):
         app.send_task(TICK, expires=30)
+    return is_first
 
 
 def rest(seconds: float) -> None:
@@ -64,7 +66,8 @@ def _send_forever() -> None:
     while _wanted.wait():
         _wanted.clear()
         try:
-            send()
+            if not send():
+                time.sleep(COALESCE_S)
         except Exception as error:
             logger.warning("Could not wake the scheduler: %s", error)
             time.sleep(1)

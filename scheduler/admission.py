@@ -23,9 +23,9 @@ class Refusal:
 
 def refusal(job: Job, gpus: int, snapshot: Snapshot) -> Refusal | None:
     """Why the job could not run with this GPU count even on the empty cluster."""
-    installed = menu(index(snapshot.nodes)).installed
-    if shape_for(job.request, gpus, installed) is None:
-        return misfit(job.request, gpus, installed)
+    offered = menu(index(snapshot.nodes))
+    if offered.shape_for(job.request, gpus) is None:
+        return misfit(job.request, gpus, offered.installed)
     return over_cap(job, gpus, snapshot)
 
 

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from statistics import fmean
 from typing import NamedTuple
 
@@ -42,6 +42,7 @@ class Menu:
     def __init__(self, cluster: Cluster, by_speed: bool, by_tier: bool) -> None:
         self.cluster, self.by_speed, self.by_tier = cluster, by_speed, by_tier
         self.installed = Ledger.installed(cluster)
+        self.shape_for = lru_cache(1024)(partial(shape_for, installed=self.installed))
         self.working = Ledger.beside(cluster)
         self.misfits: dict[Request, str] = {}  # why it has no shape, for those who work that out
         self._shapes: dict[Request, list[Shape]] = {}

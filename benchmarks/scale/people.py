@@ -36,6 +36,7 @@ class People:
     def __init__(self, url: str, keys: world.Keys) -> None:
         self._url, self._keys, self.timings = url, keys, Timings()
         self._chance, self._names = random.Random(2), dict[str, object]()
+        self._pause_s = 0.0
         self._http = httpx.AsyncClient(base_url=url, timeout=300, trust_env=False)
 
     async def run(self) -> None:
@@ -96,7 +97,7 @@ class People:
     async def _poll(self, person: world.Person, path: str, every_s: float) -> None:
         while True:
             await self._ask("Charts and polls", person, path)
-            await asyncio.sleep(every_s)
+            await asyncio.sleep(every_s * (self._pause_s // every_s + 1))
 
     async def _follow(self, person: world.Person, path: str, page: str) -> None:
         address, cookie = self._url.replace("http", "ws"), f"gpuyard_session={person.session}"
@@ -112,8 +113,8 @@ class People:
             async for message in socket:
                 picture, now = json.loads(message), time.time()
                 self.timings.ages_s += [now - shown] if shown else []
-                shown, age_s, pause_s = picture["at"], now - drawn_at, picture["pause_s"]
-                is_due = age_s >= pause_s and (
+                shown, age_s, self._pause_s = picture["at"], now - drawn_at, picture["pause_s"]
+                is_due = age_s >= self._pause_s and (
                     picture["version"] != version or age_s > REDRAW_EVERY_S
                 )
                 is_mine = person.name in picture["moved"]["owners"]

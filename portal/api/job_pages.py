@@ -2,17 +2,18 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
-from django.db.models import Case, F, JSONField, TextField, Value, When
+from django.db.models import Case, F, JSONField, QuerySet, TextField, Value, When
 from django.db.models.functions import Cast, Coalesce, Length
 from django.http import HttpResponseBase, StreamingHttpResponse
 from rest_framework.generics import GenericAPIView
 from rest_framework.renderers import JSONRenderer
 
 from portal.api.conventions import caller
-from portal.jobs import access
+from portal.compiled import compiled
+from portal.jobs import access, queries
 from portal.jobs.models import Job
 from portal.sockets import in_thread
 
@@ -28,10 +29,8 @@ def respond(view: GenericAPIView[Job]) -> HttpResponseBase:
     inside = [job.pk for job in page if access.may_look_inside(caller(view.request), job)]
     batches = list(_batches([job.pk for job in page], inside))
 
-    def shown(batch: Sequence[int]) -> Any:
-        visible = Case(When(pk__in=inside, then=F("stored_payload")), output_field=JSONField())
-        rows = view.get_queryset().filter(pk__in=batch).defer("stored_payload")
-        jobs: list[Any] = list(rows.annotate(visible=visible))
+    def shown(batch: list[int]) -> Any:
+        jobs: list[Any] = _jobs(batch, inside)
         for job in jobs:
             job.stored_payload = job.visible or {}
         return view.get_serializer(jobs, many=True).data
@@ -54,10 +53,22 @@ def respond(view: GenericAPIView[Job]) -> HttpResponseBase:
     return StreamingHttpResponse(pieces(), content_type="application/json")
 
 
-def _batches(ids: Sequence[int], inside: Sequence[int]) -> Iterator[list[int]]:
+@compiled
+def _jobs(ids: list[int], inside: list[int]) -> QuerySet[Job]:
+    visible = Case(When(pk__in=inside, then=F("stored_payload")), output_field=JSONField())
+    jobs = queries.with_placements().filter(pk__in=ids).defer("stored_payload")
+    return jobs.annotate(visible=visible)
+
+
+@compiled
+def _sizes(ids: list[int], inside: list[int]) -> QuerySet[Job, tuple[int, int]]:
     own = Case(When(pk__in=inside, then=_length("stored_payload")), default=Value(0))
     size = own + sum(map(_length, ("parent__stored_payload", "sweep__indices", "sweep__grid")))
-    sizes = dict(Job.objects.filter(pk__in=ids).values_list("pk", size))
+    return Job.objects.filter(pk__in=ids).values_list("pk", size)
+
+
+def _batches(ids: list[int], inside: list[int]) -> Iterator[list[int]]:
+    sizes = dict(_sizes(ids, inside))
     batch: list[int] = []
     characters = 0
     for pk in ids:

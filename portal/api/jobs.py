@@ -44,7 +44,7 @@ class PlacementSerializer(serializers.Serializer[Worker]):
     memory_mib = serializers.IntegerField()
 
     def get_gpus(self, worker: Worker) -> list[str]:
-        return [claim.gpu.uuid for claim in worker.claims.all()]
+        return [claim.gpu.uuid for claim in worker.all_claims]
 
 
 _PLACEMENT = PlacementSerializer()
@@ -71,7 +71,7 @@ class AttemptSerializer(serializers.ModelSerializer[Attempt]):
     @extend_schema_field(PlacementSerializer(many=True))
     def get_placement(self, attempt: Attempt) -> Any:
         is_a_plan = hasattr(attempt, "handover") and not attempt.handover.is_placed
-        return [] if is_a_plan else [*map(_PLACEMENT.to_representation, attempt.workers.all())]
+        return [] if is_a_plan else [*map(_PLACEMENT.to_representation, attempt.all_workers)]
 
 
 class DirectiveSerializer(serializers.Serializer[Any]):
@@ -178,7 +178,7 @@ class JobViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, viewsets.Gene
     lookup_value_regex = r"[0-9]{1,18}"
 
     def get_queryset(self) -> QuerySet[Job]:
-        return queries.with_placements().select_related("estimate")
+        return queries.with_placements()
 
     def list(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         return job_pages.respond(self)
@@ -190,7 +190,7 @@ class JobViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, viewsets.Gene
     )
     def create(self, request: Request) -> Response:
         """Submit a job."""
-        if parameters(SubmitParameters, request)["dry_run"]:
+        if request.query_params and parameters(SubmitParameters, request)["dry_run"]:
             checked = submission.check(caller(request), request.data)
             spec = checked.job.spec(private=True)
             told = dict(AdviceSerializer(advice.for_submission(checked.job)).data)

@@ -162,9 +162,9 @@ def _store(job: Job, by: User, limit_s: int, force: bool) -> None:
 
 def warn(now: datetime) -> None:
     """Once for each limit of each attempt."""
-    attempts = Attempt.objects.filter(
-        ended_at=None, job__state=State.RUNNING, job__stored_resources__interactive=True
-    )
+    running = Job.objects.filter(state=State.RUNNING, stored_resources__interactive=True)
+    jobs = list(running.order_by().values_list("pk", flat=True))
+    attempts = Attempt.objects.filter(ended_at=None, job__in=jobs)
     for pk, started_at, stored in attempts.values_list(
         "job", "started_at", "job__stored_resources"
     ):

@@ -136,6 +136,10 @@ class Overview:
     last_event: int
     values: dict[str, live.Values]  # by GPU; the views' own samples are blank
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without `gpus`, which would pickle each of them a second time."""
+        return {name: value for name, value in vars(self).items() if name != "gpus"}
+
     @cached_property
     def gpus(self) -> list[GpuView]:
         return [gpu for node in self.nodes for gpu in node.gpus]
@@ -252,7 +256,7 @@ def _counts() -> QuerySet[Job, tuple[str, int]]:
 
 
 def holders_by_gpu(nodes: Iterable[Node] | None = None) -> dict[int, Holder]:
-    claims = _all_claims() if nodes is None else _claims_on([node.pk for node in nodes])
+    claims = _all_claims() if nodes is None else _claims_on([g.pk for n in nodes for g in n.cards])
     # The join is the costly part, and among many jobs only a new name would change its answer.
     known = _known_holders(int(time.monotonic() // 60)) if len(claims) > MANY_CLAIMS else {}
     unknown = list({worker for _, worker in claims} - known.keys())
@@ -274,8 +278,8 @@ _all_claims = compiled(_claims)
 
 
 @compiled
-def _claims_on(nodes: list[int]) -> QuerySet[GpuClaim, tuple[int, int]]:
-    return _claims().filter(gpu__node__in=nodes)
+def _claims_on(gpus: list[int]) -> QuerySet[GpuClaim, tuple[int, int]]:
+    return _claims().filter(gpu__in=gpus)
 
 
 @compiled

@@ -27,7 +27,9 @@ class Sampling:
     def take(self, samples: dict[str, Sample]) -> None:
         if self.is_stale:
             self._gpus = {gpu.uuid: gpu for gpu in _gpus(self._node_id)}
-            self._claims = {uuid: (pk, since) for uuid, pk, since in _claims(self._node_id)}
+            uuids = {gpu.pk: uuid for uuid, gpu in self._gpus.items()}
+            held = (row for row in _claims(list(uuids)) if row[-1] is None)
+            self._claims = {uuids[gpu]: (pk, since) for gpu, pk, since, _ in held}
             self._options, self.is_stale = ClusterOptions.current(), False
         now, own = timezone.now(), {k: v for k, v in samples.items() if k in self._gpus}
         self._feed.add(own, time.time())
@@ -41,6 +43,7 @@ def _gpus(node: int) -> QuerySet[Gpu]:
 
 
 @compiled
-def _claims(node: int) -> QuerySet[GpuClaim, tuple[str, int, datetime]]:
-    claims = GpuClaim.objects.filter(worker__node=node, worker__ended_at=None, ended_at=None)
-    return claims.values_list("gpu__uuid", "pk", "started_at")
+def _claims(gpus: list[int]) -> QuerySet[GpuClaim, tuple[int, int, datetime, datetime | None]]:
+    """A filter on the worker would tempt PostgreSQL to begin with all that are open."""
+    claims = GpuClaim.objects.filter(gpu__in=gpus, ended_at=None).order_by()
+    return claims.values_list("gpu", "pk", "started_at", "worker__ended_at")

@@ -40,7 +40,7 @@ PAUSED = Expected(None, why_none="paused")
 
 
 def stored(job: Job) -> Expected:
-    """Select the job's `estimate` and prefetch its `attempts`, and this makes no query."""
+    """Select the job's `estimate` and prefetch `queries.ATTEMPTS`, and this makes no query."""
     if job.state != State.QUEUED:
         return Expected(None)
     if job.hold == Hold.RESTORED or job.reason_code == pause.PAUSED:
@@ -48,7 +48,7 @@ def stored(job: Job) -> Expected:
     if job.hold:
         return HELD_BACK
     row: Estimate | None = getattr(job, "estimate", None)
-    if row is None or any(attempt.placed_at >= row.made_at for attempt in job.attempts.all()):
+    if row is None or any(attempt.placed_at >= row.made_at for attempt in job.all_attempts):
         return PENDING  # what is stored was for an earlier wait
     return Expected(row.start_at and max(row.start_at, timezone.now()), row.guessed, row.why_none)
 

@@ -1,6 +1,6 @@
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +8,7 @@ from django.db.models import JSONField, Model, Prefetch, QuerySet, TextField
 from django.db.models.functions import Cast
 from rest_framework.serializers import ValidationError
 
-from portal.compiled import compiled
+from portal.compiled import compiled, fingerprints
 from portal.inventory.models import Gpu, Node, NodeState
 from scheduler import model
 
@@ -16,15 +16,17 @@ LARGE_FROM_NODES = 100
 NODES_READ_A_SECOND = 500
 
 
-@dataclass
-class _Known:
+@dataclass(frozen=True)
+class _Read:
     """Making 6,000 GPUs into objects takes ten times as long as seeing that none has changed."""
 
-    nodes: dict[int, tuple[Any, Node]] = field(default_factory=dict)  # each with its rows
-    read_at: float = 0.0
+    fingerprints: tuple[object, ...] = (object(), object())  # of nodes and of GPUs
+    gpus: Mapping[int, list[Any]] = field(default_factory=dict)  # their rows, by node
+    nodes: Mapping[int, tuple[Any, Node]] = field(default_factory=dict)  # each with its rows
 
 
-_known = _Known()
+class _Last:
+    read, at = _Read(), 0.0
 
 
 def with_gpus() -> QuerySet[Node]:
@@ -33,25 +35,39 @@ def with_gpus() -> QuerySet[Node]:
 
 def current_nodes() -> list[Node]:
     """As they are now. The objects are shared between callers, so nothing may change them."""
-    gpus, known = defaultdict(list), _known.nodes
-    for row in _gpu_rows():
-        gpus[row[0]].append(row)
-    rows = {row[0]: (row[1], (row[2:], gpus[row[0]])) for row in _node_rows()}
-    changed = [pk for pk, (_, facts) in rows.items() if pk not in known or known[pk][0] != facts]
-    fresh = with_gpus().in_bulk(changed)
-    nodes = {pk: (facts, fresh.get(pk) or known[pk][1]) for pk, (_, facts) in rows.items()}
-    for pk, (last_seen_at, _) in rows.items():
-        nodes[pk][1].last_seen_at = last_seen_at
-    _known.nodes, _known.read_at = nodes, time.monotonic()
-    return [node for _, node in nodes.values()]
+    read, found = _Last.read, fingerprints(Node, Gpu)  # before the rows, which may be newer
+    if found != read.fingerprints:
+        gpus = read.gpus if found[1] == read.fingerprints[1] else _gpus_by_node()
+        read = _Read(found, gpus, _nodes(gpus, read.nodes))
+    _Last.read, _Last.at = read, time.monotonic()
+    return [node for _, node in read.nodes.values()]
 
 
 def recent_nodes() -> list[Node]:
     """The same; but those of a large cluster may be two seconds old for each thousand."""
-    known, age_s = _known.nodes, time.monotonic() - _known.read_at
+    known, age_s = _Last.read.nodes, time.monotonic() - _Last.at
     if len(known) >= LARGE_FROM_NODES and age_s < len(known) / NODES_READ_A_SECOND:
         return [node for _, node in known.values()]
     return current_nodes()
+
+
+def _gpus_by_node() -> dict[int, list[Any]]:
+    gpus = defaultdict(list)
+    for row in _gpu_rows():
+        gpus[row[0]].append(row)
+    return gpus
+
+
+def _nodes(
+    gpus: Mapping[int, list[Any]], known: Mapping[int, tuple[Any, Node]]
+) -> dict[int, tuple[Any, Node]]:
+    rows = {row[0]: (row[1], (row[2:], gpus.get(row[0]))) for row in _node_rows()}
+    changed = [pk for pk, (_, facts) in rows.items() if pk not in known or known[pk][0] != facts]
+    fresh = with_gpus().in_bulk(changed) if changed else {}
+    nodes = {pk: (facts, fresh.get(pk) or known[pk][1]) for pk, (_, facts) in rows.items()}
+    for pk, (last_seen_at, _) in rows.items():
+        nodes[pk][1].last_seen_at = last_seen_at
+    return nodes
 
 
 @compiled

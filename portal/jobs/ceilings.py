@@ -37,7 +37,7 @@ _rooms: dict[int, _Room] = {}
 
 
 def take_room(job: Job) -> None:
-    """In the transaction that stores it. An admin's quota for the user replaces the ceiling."""
+    """Just before it is stored; a sweep, in that transaction. A user's quota replaces this."""
     if job.is_sweep:
         _check_sweep(job.owner, len(job.sweep.indices))
     if job.owner.max_queued_jobs is not None:

@@ -49,6 +49,10 @@ def check_queue(job: Job, lock: bool = False) -> None:
             raise ValidationError({"non_field_errors": [text]}, code="queue_full")
 
 
+def has_queue_limit(job: Job) -> bool:
+    return any(_queue_limits(job))
+
+
 def _queue_limits(job: Job) -> Iterator[tuple[User | Team, int]]:
     for holder in (job.owner, job.team):
         if holder.max_queued_jobs is not None:

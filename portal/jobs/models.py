@@ -10,6 +10,7 @@ from django.db import models
 from django.db.models import Q
 from django.urls import reverse
 from django.utils import timezone
+from django.utils.functional import cached_property
 
 from portal.accounts.models import Team, User
 from portal.inventory.models import Gpu, Node
@@ -79,7 +80,7 @@ class Snapshot(models.Model):
 
 
 class Job(models.Model):
-    owner = models.ForeignKey(User, models.PROTECT, related_name="jobs")
+    owner = models.ForeignKey(User, models.PROTECT, related_name="jobs", db_index=False)
     team = models.ForeignKey(Team, models.PROTECT, related_name="jobs")
     given_name = models.CharField(max_length=200, blank=True)
     stored_resources = models.JSONField()
@@ -119,6 +120,7 @@ class Job(models.Model):
         indexes: ClassVar = [
             models.Index(fields=["state", "id"]),
             models.Index(fields=["owner", "id"]),
+            models.Index(fields=["owner", "state"], condition=Q(parent=None), name="top_level"),
             models.Index(fields=["hold", "state"]),
             models.Index(fields=["parent", "state", "hold"]),
             models.Index(fields=["state"], condition=Q(is_sweep=True), name="sweeps"),
@@ -160,7 +162,7 @@ class Job(models.Model):
         """A task's point in its sweep's grid."""
         return dict(self.stored_payload.get("parameters", ()))
 
-    @property
+    @cached_property
     def all_attempts(self) -> list["Attempt"]:
         return [] if self.is_new else list(self.attempts.all())
 
@@ -259,6 +261,10 @@ class Attempt(models.Model):
             ),
         ]
 
+    @cached_property
+    def all_workers(self) -> list["Worker"]:
+        return list(self.workers.all())
+
     def warning_s(self, job: Job) -> float:
         """How long it has between its own signal and TERM, once it is told to stop."""
         asked = job.resources
@@ -307,6 +313,10 @@ class Worker(models.Model):
         constraints: ClassVar = [
             models.UniqueConstraint(fields=["attempt", "rank"], name="one_worker_a_rank")
         ]
+
+    @cached_property
+    def all_claims(self) -> list["GpuClaim"]:
+        return list(self.claims.all())
 
 
 class GpuClaim(models.Model):

@@ -7,24 +7,34 @@ from django.db.models import Count, Exists, OuterRef, Prefetch, Q, QuerySet
 from portal.compiled import compiled
 from portal.jobs.models import Attempt, GpuClaim, Job, State, Worker
 
+# Into lists: filling a related manager costs a query's building for each row.
+ATTEMPTS, _WORKERS, _CLAIMS = (
+    Prefetch(path, rows, to_attr=f"all_{path.rpartition('__')[2]}")
+    for path, rows in (
+        ("attempts", Attempt.objects.select_related("handover")),
+        ("all_attempts__workers", Worker.objects.select_related("node")),
+        ("all_attempts__all_workers__claims", GpuClaim.objects.select_related("gpu")),
+    )
+)
+
 
 def with_placements() -> QuerySet[Job]:
     """In a fixed number of queries, however many jobs."""
-    return Job.objects.select_related("owner", "team", "snapshot").prefetch_related(
-        "sweep",
-        "parent__snapshot",
-        Prefetch("attempts", Attempt.objects.select_related("handover")),
-        Prefetch("attempts__workers", Worker.objects.select_related("node")),
-        Prefetch("attempts__workers__claims", GpuClaim.objects.select_related("gpu")),
-    )
+    jobs = Job.objects.select_related("owner", "team", "snapshot", "sweep", "estimate")
+    return jobs.prefetch_related("parent__snapshot", ATTEMPTS, _WORKERS, _CLAIMS)
 
 
 def waiting() -> QuerySet[Job]:
     """Oldest first, with a sweep in place of its tasks."""
+    queued = Q(state=State.QUEUED) | Q(pk__in=_running_sweeps_that_wait())
+    return Job.objects.filter(queued, parent=None).order_by("id")
+
+
+@compiled
+def _running_sweeps_that_wait() -> QuerySet[Job, int]:
     has_waiting_task = Exists(Job.objects.filter(parent=OuterRef("pk"), state=State.QUEUED))
     sweeps = Job.objects.filter(has_waiting_task, is_sweep=True, state=State.RUNNING)
-    queued = Q(state=State.QUEUED) | Q(pk__in=list(sweeps.values_list("pk", flat=True)))
-    return Job.objects.filter(queued, parent=None).order_by("id")
+    return sweeps.order_by().values_list("pk", flat=True)
 
 
 @compiled

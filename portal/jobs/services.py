@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import nullcontext
 from typing import Any
 
 from django.db import IntegrityError, transaction
@@ -11,7 +12,7 @@ from rest_framework.serializers import ValidationError
 
 from portal.accounts.models import User
 from portal.audit.services import record
-from portal.compiled import insert
+from portal.compiled import insert_pair
 from portal.jobs import dependencies, interactive, limits, submission, sweeps
 from portal.jobs.models import Job, JobEvent, State, Sweep
 from portal.jobs.transitions import cancelled, move
@@ -38,22 +39,27 @@ def submit(user: User, data: object, idempotency_key: str = "") -> Job:
         job.idempotency_key, job.request_digest = idempotency_key, digest
         job.hold, reason = dependencies.first_hold(job)
         job.reason_code, job.reason_text = reason.code, reason.text
-        with transaction.atomic():
-            limits.check_queue(job, lock=True)
-            interactive.check_limits(job, lock=True)
-            insert(job)
-            if job.is_sweep:
-                sweeps.create_tasks(job)
-            dependencies.create(job)
-            text = f"Submitted by {user}."
-            insert(JobEvent(job=job, at=job.submitted_at, state=job.state, text=text))
-            wake_scheduler()
+        _store(job)
     except (IntegrityError, ValidationError):  # repeats are rare, so they are looked for last
         if earlier := _earlier(user, idempotency_key, digest):
             return earlier
         raise
     job.is_new = True
     return job
+
+
+def _store(job: Job) -> None:
+    """Most jobs are two rows and take no lock, so they need no transaction around them."""
+    asked, text = job.resources, f"Submitted by {job.owner}."
+    is_involved = job.is_sweep or asked.after or asked.interactive or limits.has_queue_limit(job)
+    with transaction.atomic() if is_involved else nullcontext():
+        limits.check_queue(job, lock=True)
+        interactive.check_limits(job, lock=True)
+        insert_pair(job, JobEvent(at=job.submitted_at, state=job.state, text=text), "job")
+        if job.is_sweep:
+            sweeps.create_tasks(job)
+        dependencies.create(job)
+        wake_scheduler()
 
 
 def digest_of(data: object) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import psycopg
-from django.db.backends.postgresql import base
+from django.db.backends.postgresql import base, operations
 from psycopg_pool import ConnectionPool
 
 TRUSTED_FOR_S = 1.0
@@ -25,7 +25,15 @@ class PreparingCursor(psycopg.Cursor[Any]):
             self.connection.prepare_threshold = None
 
 
+class DatabaseOperations(operations.DatabaseOperations):
+    def last_executed_query(self, cursor: Any, sql: Any, params: Any) -> Any:
+        """For Django's log of queries. psycopg keeps no text of a prepared one."""
+        return super().last_executed_query(cursor, sql, params) or sql
+
+
 class DatabaseWrapper(base.DatabaseWrapper):
+    ops_class = DatabaseOperations
+
     def get_new_connection(self, conn_params: dict[str, Any]) -> Any:
         """The pool's own check sleeps 1, 2, 4 and 8 s between dead connections, and then fails."""
         while True:

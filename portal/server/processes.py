@@ -44,6 +44,7 @@ def listen(host: str, port: int) -> socket.socket:
 def serve_web(listener: socket.socket) -> None:
     config = uvicorn.Config(
         "portal.asgi:application",
+        http="h11",  # httptools bounds no header, and drops the body of a request that offers h2c
         lifespan="off",
         log_config=None,
         access_log=False,  # paths may hold sign-in links

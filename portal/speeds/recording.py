@@ -45,8 +45,11 @@ def first_pace(
 
 def progressed(attempt_id: int, rank: int, progress: Progress, at: datetime) -> None:
     """Of a gang, the first rank that shows any counts."""
-    paces = Pace.objects.filter(Q(rank=None) | Q(rank__gte=rank), pk=attempt_id)
-    paces.update(rank=rank, seen_at=at, **progress.model_dump())
+    seen = {"seen_at": at, **progress.model_dump()}
+    if not update(Pace, {"attempt": attempt_id, "rank": rank}, **seen):
+        Pace.objects.filter(Q(rank=None) | Q(rank__gt=rank), pk=attempt_id).update(
+            rank=rank, **seen
+        )
 
 
 def ended(attempt: Attempt, workload: str, resumed: bool) -> None:

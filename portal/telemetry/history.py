@@ -5,14 +5,16 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from itertools import groupby, product
+from itertools import groupby, islice, product
 from math import isfinite, nan
 from operator import itemgetter
 from statistics import fmean
 
 from django.core.cache import cache
+from django.db.models import QuerySet
 
 from portal.cache import put
+from portal.compiled import compiled
 from portal.telemetry.models import Rollup
 
 CLUSTER = "cluster"
@@ -20,10 +22,12 @@ STEP_S = 5
 RECENT_MINUTES = 60
 FINE_S, COARSE_S = 300, 3600
 KEEP_S = {FINE_S: 14 * 86400, COARSE_S: 366 * 86400}
+SOURCES_AT_ONCE = 50
 
 Values = dict[str, dict[str, float | None]]  # by subject, then by metric
 # When; the subjects and metrics; and four bytes for each value, as an hour of them is in memory.
 _Packed = tuple[float, tuple[tuple[str, ...], tuple[str, ...]], bytes]
+_Known = dict[tuple[str, str], list[float]]  # by subject and metric
 
 
 @dataclass(frozen=True)
@@ -101,58 +105,77 @@ def roll_up(sources: Iterable[str], now: float) -> None:
         starts = [(int(now) // span_s - back) * span_s for back in range(catch_up, 0, -1)]
         rows = Rollup.objects.filter(span_s=span_s)
         done = set(rows.filter(start__gte=_time(starts[0])).values_list("source", "start"))
-        missing = [
-            (source, at) for source in sources for at in starts if (source, _time(at)) not in done
-        ]
-        new = [
-            Rollup(source=source, span_s=span_s, start=_time(at), means=means)
-            for source, at in missing
-            if (means := _means(source, at, span_s)) is not None
-        ]
-        Rollup.objects.bulk_create(new, 500, ignore_conflicts=True)
+        for at in starts:
+            start = _time(at)
+            missing = (source for source in sources if (source, start) not in done)
+            while batch := list(islice(missing, SOURCES_AT_ONCE)):
+                found = (_from_recent if span_s == FINE_S else _from_fine)(batch, at)
+                new = (
+                    Rollup(source=source, span_s=span_s, start=start, means=_means(known))
+                    for source, known in found.items()
+                    if known
+                )
+                Rollup.objects.bulk_create(new, ignore_conflicts=True)
         rows.filter(start__lt=_time(now - KEEP_S[span_s])).delete()
 
 
-def _means(source: str, start: int, span_s: int) -> Values | None:
-    """None for a gap."""
-    known: dict[tuple[str, str], list[float]] = defaultdict(list)
-    if span_s == FINE_S:
-        for layout, points in groupby(_packed(source, start, start + span_s), itemgetter(1)):
+def _from_recent(sources: list[str], start: int) -> dict[str, _Known]:
+    found: dict[str, _Known] = defaultdict(lambda: defaultdict(list))
+    for source, packed in _packed(sources, start, start + FINE_S).items():
+        for layout, points in groupby(packed, itemgetter(1)):
             columns = zip(*(array("f", numbers) for _, _, numbers in points), strict=True)
             for name, column in zip(product(layout[0], layout[1]), columns, strict=True):
-                known[name] += filter(isfinite, column)
-    else:
-        for point in _stored(source, FINE_S, start, start + span_s):
-            for subject, metrics in point.values.items():
-                for metric, value in metrics.items():
-                    known[subject, metric] += [] if value is None else [value]
+                found[source][name] += filter(isfinite, column)
+    return found
+
+
+def _from_fine(sources: list[str], start: int) -> dict[str, _Known]:
+    found: dict[str, _Known] = defaultdict(lambda: defaultdict(list))
+    for source, _, means in _rows(sources, FINE_S, _time(start), _time(start + COARSE_S - FINE_S)):
+        for subject, metrics in means.items():
+            for metric, value in metrics.items():
+                found[source][subject, metric] += [] if value is None else [value]
+    return found
+
+
+def _means(known: _Known) -> Values:
     means: Values = {}
     for (subject, metric), values in known.items():
         if values:
             means.setdefault(subject, {})[metric] = round(fmean(values), 2)
-    return means if known else None
+    return means
 
 
 def _recent(source: str, start: float, end: float) -> list[Point]:
     points = []
-    for at, (subjects, metrics), packed in _packed(source, start, end):
+    for at, (subjects, metrics), packed in _packed([source], start, end)[source]:
         numbers = (round(number, 2) if isfinite(number) else None for number in array("f", packed))
         values = {subject: dict(zip(metrics, numbers, strict=False)) for subject in subjects}
         points.append(Point(at, STEP_S, values))
     return points
 
 
-def _packed(source: str, start: float, end: float) -> list[_Packed]:
+def _packed(sources: list[str], start: float, end: float) -> dict[str, list[_Packed]]:
     minutes = range(int(start // 60), int(end // 60) + 1)
-    found = cache.get_many({_key(source, minute) for minute in minutes})
-    return sorted(point for minute in found.values() for point in minute if start <= point[0] < end)
+    keys = {_key(source, minute): source for source in sources for minute in minutes}
+    found: dict[str, list[_Packed]] = {source: [] for source in sources}
+    for key, minute in cache.get_many(keys).items():
+        found[keys[key]] += (point for point in minute if start <= point[0] < end)
+    return {source: sorted(points) for source, points in found.items()}
 
 
 def _stored(source: str, span_s: int, start: float, end: float) -> list[Point]:
-    rows = Rollup.objects.filter(
-        source=source, span_s=span_s, start__range=(_time(start), _time(end - span_s))
-    )
-    return [Point(row.start.timestamp(), span_s, row.means) for row in rows.order_by("start")]
+    rows = _rows([source], span_s, _time(start), _time(end - span_s))
+    return [Point(at.timestamp(), span_s, means) for _, at, means in rows]
+
+
+@compiled
+def _rows(
+    sources: list[str], span_s: int, first: datetime, last: datetime
+) -> QuerySet[Rollup, tuple[str, datetime, Values]]:
+    rows = Rollup.objects.filter(source__in=sources, span_s=span_s)
+    rows = rows.filter(start__gte=first, start__lte=last).order_by("start")
+    return rows.values_list("source", "start", "means")
 
 
 def _key(source: str, minute: int) -> str:

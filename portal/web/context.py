@@ -39,8 +39,11 @@ def banners(request: HttpRequest) -> dict[str, Any]:
 
 def _stalled() -> dict[str, datetime | None]:
     """Empty while the scheduler ticks."""
-    last = Pulse.objects.values_list("ticked_at", flat=True).first()
+    last = next(iter(_last_tick()), None)
     return {} if last and timezone.now() - last < STALLED_AFTER else {"since": last}
+
+
+_last_tick = compiled(lambda: Pulse.objects.values_list("ticked_at", flat=True))
 
 
 @compiled

@@ -48,7 +48,7 @@ def job_list(request: SignedIn, mine: bool) -> HttpResponse:
 
 def queue(request: SignedIn) -> HttpResponse:
     waiting = queries.waiting()
-    page = _page(request, waiting.select_related("estimate").prefetch_related("attempts"))
+    page = _page(request, waiting.select_related("estimate").prefetch_related(queries.ATTEMPTS))
     context = {
         "page": page,
         "rows": [(job, estimates.stored(job)) for job in page],
@@ -118,14 +118,14 @@ def _advised(told: advice.Advice) -> dict[str, Any]:
 
 def detail(request: SignedIn, pk: int) -> HttpResponse:
     job = get_object_or_404(queries.with_placements(), pk=pk)
-    attempts = list(job.attempts.all())
-    workers = [worker for attempt in attempts for worker in attempt.workers.all()]
-    shown = next((worker for worker in attempts[-1].workers.all()), None) if attempts else None
+    attempts = job.all_attempts
+    workers = [worker for attempt in attempts for worker in attempt.all_workers]
+    shown = next((worker for worker in attempts[-1].all_workers), None) if attempts else None
     if wanted := request.GET.get("output"):
         shown = next((w for w in workers if wanted == f"{w.attempt.number}.{w.rank}"), None)
         if shown is None:
             raise Http404
-    claims = [claim for worker in workers for claim in worker.claims.all()]
+    claims = [claim for worker in workers for claim in worker.all_claims]
     inside = access.may_look_inside(request.user, job)
     speed = summary.of(job) if inside else None
     context = {

@@ -1,3 +1,4 @@
+import { pace } from "./pace.js";
 import { COLOURS, CONFIG, asText, loadPlotly, themed } from "./plot.js";
 
 const REFRESH_MS = 5000;
@@ -74,7 +75,7 @@ loadPlotly(drawAll).then(() => {
   refresh();
   setInterval(() => {
     const coarse = period && period.value !== "1h";
-    if (!document.hidden && (!coarse || Date.now() - fetchedAt > 60_000)) refresh();
+    if (!document.hidden && Date.now() - fetchedAt > Math.max(coarse ? 60_000 : 0, pace.pauseMs)) refresh();
   }, REFRESH_MS);
   period?.addEventListener("change", refresh);
 });

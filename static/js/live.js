@@ -1,6 +1,7 @@
 // Totals, values and the map's tiles come straight off the socket. When the cluster's state changes,
 // the page's [data-live] parts are fetched again, so that they are drawn in one place: on the server.
 import { isSelected, morph } from "./morph.js";
+import { pace } from "./pace.js";
 import { keepOpen } from "./socket.js";
 import { localizeTimes } from "./times.js";
 
@@ -76,8 +77,7 @@ function highlight() {
 async function redraw() {
   const every = document.querySelector("[data-busy]") ? 0 : REDRAW_EVERY_MS;
   const age = Date.now() - drawn.at;
-  // With many browsers open, the server asks for a pause between redraws for other people's jobs.
-  const due = picture && age >= picture.pause_s * 1000 && (picture.version !== drawn.version || age > every);
+  const due = picture && age >= pace.pauseMs && (picture.version !== drawn.version || age > every);
   if (!(due || concernsMe) || redrawing || document.hidden) return;
   [redrawing, concernsMe, tilesMeanwhile] = [true, false, {}];
   const version = picture.version;
@@ -117,6 +117,7 @@ keepOpen(
   (message, socket) => {
     picture = JSON.parse(message);
     heardAt = Date.now();
+    pace.pauseMs = picture.pause_s * 1000;
     const job = Number(document.querySelector("[data-job]")?.dataset.job);
     concernsMe ||= picture.moved.owners.includes(document.body.dataset.user) || picture.moved.jobs.includes(job);
     Object.assign(tilesMeanwhile, picture.tiles);

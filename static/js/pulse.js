@@ -1,11 +1,14 @@
 // Shows or clears the banner about a stopped scheduler while a page stays open.
+import { pace } from "./pace.js";
 import { localizeTimes } from "./times.js";
 
 const EVERY_MS = 10_000;
 const place = document.getElementById("pulse");
+let askedAt = Date.now();
 
 async function check() {
-  if (document.hidden) return;
+  if (document.hidden || Date.now() - askedAt < pace.pauseMs) return;
+  askedAt = Date.now();
   try {
     const response = await fetch(place.dataset.url, { redirect: "error", signal: AbortSignal.timeout(EVERY_MS) });
     if (!response.ok) return;

@@ -1,22 +1,24 @@
 """What keeps a large cluster quick must not change an answer. Times are in benchmarks/."""
 
 import json
+import pickle
 import re
 from datetime import timedelta
 
 import pytest
 from django.core.cache import cache
+from django.db import IntegrityError
 from django.utils import timezone
 
 from portal import paging
 from portal.api import spreadsheet
-from portal.compiled import compiled
-from portal.control import active, picture, reasons, release, snapshot
+from portal.compiled import compiled, insert_pair, update
+from portal.control import active, overview, picture, reasons, release, snapshot
 from portal.forecast import advice
 from portal.inventory import queries as inventory
 from portal.inventory.models import Gpu, Node
 from portal.jobs import services
-from portal.jobs.models import Job
+from portal.jobs.models import Job, JobEvent
 from portal.web import map as gpu_map
 from portal.web.feed import Feed
 from tests.portal.conftest import body
@@ -34,11 +36,41 @@ def test_a_compiled_query_answers_as_the_plain_one_does(lab):
         for user in (lab.owner, lab.outsider):
             lab.submit(user, name=name)
     once, hour = compiled(wanted), timedelta(hours=1)
-    for asked in (names, names[2:], ["b"], []):
+    for asked in (names, names[2:], ["b"], [], ['{"a"}', "NULL", "a,b"], names * 3):
         for user in (lab.owner, lab.outsider):
             for since in (timezone.now() - hour, timezone.now() + hour):
                 assert once(asked, user.pk, since) == list(wanted(asked, user.pk, since))
     assert len(once(names, lab.owner.pk, timezone.now() - hour)) == 4
+
+
+def test_a_compiled_update_touches_the_rows_that_the_plain_one_would(lab):
+    lab.agent()
+    first, second = lab.submit(name="a"), lab.submit(name="a")
+    assert update(Job, {"id": first.pk}, exit_code=3, reason_text="100%s") == 1
+    assert update(Job, {"given_name": "a", "exit_code": None}, stored_payload={"x": None}) == 1
+    assert update(Job, {"given_name": "b"}, exit_code=None) == 0
+    assert Job.objects.get(exit_code=3, reason_text="100%s") == first
+    assert Job.objects.get(stored_payload={"x": None}) == second
+
+
+@pytest.mark.django_db(transaction=True)
+def test_a_job_and_its_first_event_are_stored_together_or_not_at_all(lab):
+    lab.agent()
+    job = lab.submit()
+    assert [event.text for event in job.events.all()] == [f"Submitted by {lab.owner}."]
+    job.pk = None
+    with pytest.raises(IntegrityError):
+        insert_pair(job, JobEvent(at=None), "job")
+    assert (Job.objects.count(), JobEvent.objects.count()) == (1, 1)
+
+
+def test_a_picture_is_stored_without_a_second_copy_of_its_gpus(lab):
+    lab.agent(gpus=8)
+    built = overview.build()
+    size = len(pickle.dumps(built))
+    assert len(built.gpus) == 8
+    assert len(pickle.dumps(built)) == size
+    assert pickle.loads(pickle.dumps(built)).gpus == built.gpus
 
 
 def test_any_change_to_a_node_or_gpu_shows_at_once_and_the_others_are_kept(lab):

@@ -1,0 +1,2 @@
+// With many browsers open, the server asks each for a pause between its routine requests.
+export const pace = { pauseMs: 0 };
