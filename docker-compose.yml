@@ -135,6 +135,14 @@ services:
       <<: *checked
       test: python -c 'import urllib.request as r; r.urlopen("http://127.0.0.1:8000/healthz")'
 
+  agents: # a web process for the agents' reports, so that pages never wait for them
+    <<: *portal
+    command: web --host 0.0.0.0 --port 8001
+    networks: [back, front]
+    healthcheck:
+      <<: *checked
+      test: python -c 'import urllib.request as r; r.urlopen("http://127.0.0.1:8001/healthz")'
+
   worker:
     <<: *portal
     command: worker --queue scheduler --alive-file /tmp/alive
@@ -179,6 +187,8 @@ services:
     networks: [front, nodes]
     depends_on:
       web:
+        condition: service_healthy
+      agents:
         condition: service_healthy
     healthcheck:
       <<: *checked

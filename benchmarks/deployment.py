@@ -26,12 +26,15 @@ class Deployment:
         self.env |= {"GPUYARD_DATA_DIR": f"{folder}/data", "PYTHONDONTWRITEBYTECODE": ""}
         self.processes: dict[str, psutil.Popen] = {}
 
-    def start(self, *web_flags: str) -> None:
-        self.spawn("web", "gpuyard-server", "web", "--port", str(self.port), *web_flags)
+    def start(self) -> None:
         for queue in WORKERS:
             self.spawn(queue, "gpuyard-server", "worker", "--queue", queue)
         self.spawn("beat", "gpuyard-server", "beat")
-        wait_for(self._is_ready, 300)
+        self.start_web("web", self.port)
+
+    def start_web(self, name: str, port: int) -> None:
+        self.spawn(name, "gpuyard-server", "web", "--port", str(port))
+        wait_for(lambda: _is_ready(port), 300)
 
     def spawn(self, name: str, program: str, *words: str) -> None:
         self.processes[name] = psutil.Popen(
@@ -49,10 +52,11 @@ class Deployment:
         for process in self.processes.values():
             process.wait()
 
-    def _is_ready(self) -> bool:
-        with suppress(httpx.TransportError):
-            return httpx.get(f"{self.url}/healthz").is_success
-        return False
+
+def _is_ready(port: int) -> bool:
+    with suppress(httpx.TransportError):
+        return httpx.get(f"http://127.0.0.1:{port}/healthz").is_success
+    return False
 
 
 @contextmanager

@@ -13,20 +13,27 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from datetime import UTC, datetime
 from statistics import median, quantiles
 from typing import Any
 
 import django
 import httpx
 import psutil
+import psycopg
 
 from agents.local import allow_many_files
 from benchmarks.deployment import Deployment, deployment
 from benchmarks.scale import agents, world
 from benchmarks.scale.people import People, Timings
+from tests.support.waiting import free_port
 
 FRESH = multiprocessing.get_context("spawn")
-BACKGROUND = ("Redraws", "Charts and polls")
+APART = (
+    "Redraws",
+    "Charts and polls",
+    "POST /api/v1/jobs/",
+)  # so many that they would hide the rest
 WARM_UP_S, MEMORY_POINTS = 60, 5
 FULL = 0.95
 
@@ -47,24 +54,43 @@ def prepare(site: Deployment, nodes: int) -> world.Keys:
 
 def measure(site: Deployment, keys: world.Keys, seconds: float) -> dict[str, str]:
     site.start()
-    nodes = FRESH.Process(target=agents.serve, args=(site.url, keys.nodes))
+    site.start_web("agents", port := free_port())  # as in docker-compose.yml
+    nodes = FRESH.Process(target=agents.serve, args=(f"http://127.0.0.1:{port}", keys.nodes))
     nodes.start()
     try:
         began = time.monotonic()
         while not _is_full(site, keys.people[0]):
             time.sleep(2)
         filled = {"From the start to 95% of the GPUs at work": f"{time.monotonic() - began:.0f} s"}
-        return asyncio.run(_watch(site, People(site.url, keys), seconds)) | filled
+        figures = asyncio.run(_watch(site, People(site.url, keys), seconds)) | filled
+        return figures | {
+            "From SIGKILL of their web until all agents are back": _restart(site, port)
+        }
     finally:
         nodes.terminate()
 
 
-def _is_full(site: Deployment, person: world.Person) -> bool:
-    def get(route: str) -> Any:
-        headers = {"Authorization": f"Bearer {person.token}"}
-        return httpx.get(f"{site.url}/api/v1/{route}", headers=headers, timeout=300).json()
+def _get(site: Deployment, person: world.Person, route: str) -> Any:
+    headers = {"Authorization": f"Bearer {person.token}"}
+    return httpx.get(f"{site.url}/api/v1/{route}", headers=headers, timeout=300).json()
 
-    cluster, running = get("cluster/"), get("jobs/?state=running&page_size=1")["count"]
+
+def _restart(site: Deployment, port: int) -> str:
+    site.processes["agents"].kill()
+    site.processes["agents"].wait()
+    began = time.monotonic()
+    site.start_web("agents", port)
+    since = datetime.now(UTC).isoformat()
+    with psycopg.connect(site.env["DATABASE_URL"], autocommit=True) as database:
+        away = "SELECT 1 FROM inventory_node WHERE connected_at IS NULL OR last_seen_at < %s"
+        while database.execute(away, [since]).rowcount:
+            time.sleep(1)
+    return f"{time.monotonic() - began:.0f} s"
+
+
+def _is_full(site: Deployment, person: world.Person) -> bool:
+    cluster = _get(site, person, "cluster/")
+    running = _get(site, person, "jobs/?state=running&page_size=1")["count"]
     held, total = (sum(kind[n] for kind in cluster["gpu_types"]) for n in ("held", "total"))
     return bool(held >= FULL * total and running >= FULL * cluster["running_jobs"])
 
@@ -95,7 +121,7 @@ def _summary(timings: Timings) -> dict[str, str]:
         return f"{1000 * median(seconds):,.0f} / {1000 * p95:,.0f} ms"
 
     routes = {what: took for what, took in sorted(timings.answers_s.items()) if what}
-    clicks = {what: took for what, took in routes.items() if what not in BACKGROUND}
+    clicks = {what: took for what, took in routes.items() if what not in APART}
     groups = {"All pages": False, "All of REST": True}
     alike = {
         name: [s for what, took in clicks.items() if ("/api/" in what) == is_api for s in took]

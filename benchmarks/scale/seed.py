@@ -23,7 +23,7 @@ from portal.speeds.models import Pace
 from portal.speeds.recording import RUNS_KEPT
 from portal.telemetry.models import Reading
 
-RUNNING_A_NODE = 3
+RUNNING_A_NODE = 1
 YEAR = timedelta(days=365)
 
 

@@ -7,13 +7,13 @@ from datetime import UTC, date, datetime, time, timedelta
 from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
-from django.db.models import QuerySet, Sum
+from django.db.models import Count, QuerySet, Sum
 
 from portal.jobs.models import GpuClaim
-from portal.telemetry.models import Reading
 
 MICROSECOND = timedelta(microseconds=1)
-SUMS = Sum("sampled_s"), Sum("used_s"), Sum("energy_j")
+SUMMED = "sampled_s", "used_s", "energy_j"
+SUMS: list[Any] = [Sum(name) for name in SUMMED]
 
 
 class Share(NamedTuple):
@@ -35,14 +35,18 @@ def of_claims(
     """`days` begin the periods. The last one only ends the last period."""
     edges, columns = [midnight(day, zone) for day in days], ["gpu__type", *columns]
     held: dict[tuple[int, tuple[Any, ...]], timedelta] = defaultdict(timedelta)
-    for row in claims.order_by().values_list("started_at", "ended_at", *columns).iterator(5000):
+    alike = (
+        claims.order_by().values_list("started_at", "ended_at", *columns).annotate(gpus=Count("*"))
+    )
+    for row in alike.iterator(5000):
         for period, span in _cut(row[0], row[1] or now, edges):
-            held[period, row[2:]] += span
+            held[period, row[2:-1]] += span * row[-1]
     for (period, key), span in held.items():
         yield Share(days[period], key, span // MICROSECOND)
-    readings = Reading.objects.filter(claim__in=claims, day__gte=days[0], day__lt=days[-1])
-    for row in readings.values_list("day", *(f"claim__{c}" for c in columns)).annotate(*SUMS):
-        yield Share(row[0], row[1 : -len(SUMS)], 0, *row[-len(SUMS) :])
+    read = claims.order_by().filter(readings__day__gte=days[0], readings__day__lt=days[-1])
+    sums = [Sum(f"readings__{name}") for name in SUMMED]
+    for row in read.values_list("readings__day", *columns).annotate(*sums):
+        yield Share(row[0], row[1 : -len(sums)], 0, *row[-len(sums) :])
 
 
 def _cut(start: datetime, end: datetime, edges: list[datetime]) -> Iterator[tuple[int, timedelta]]:

@@ -34,6 +34,8 @@ class AgentSocket(Socket):
         self._turn = asyncio.Lock()
 
     async def connect(self) -> None:
+        if crowd.is_behind:
+            return await self._put_off()
         secret = tokens.bearer(self.header("authorization"))
         node = await crowd.in_turn(inventory.node_for, secret) if secret else None
         if node is None:
@@ -42,6 +44,12 @@ class AgentSocket(Socket):
         await self.accept()
         self.keep_running(self._pass_on_calls(node.pk))
         return self.keep_running(self._push(node.pk))
+
+    async def _put_off(self) -> None:
+        """Not `close`, whose 403 would tell it that its token is refused."""
+        send: Any = self.base_send
+        await send({"type": "websocket.http.response.start", "status": 503, "headers": []})
+        await send({"type": "websocket.http.response.body", "body": b""})
 
     async def _connect_bridge(self, secret: str | None) -> None:
         bridge = await crowd.in_turn(bridges.bridge_for, secret) if secret else None

@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 Args = TypeVarTuple("Args")
 MANY = 50
 THREADS = 3
+BACKLOG = 100  # of work that waits for a thread
 HEARTBEAT_BATCH_S = 1.0
 GATHER_S = 0.1
 REREADS_A_SECOND = 10
@@ -32,6 +33,7 @@ _Waiting = tuple[sync.Session, Report, "asyncio.Future[Desired]"]
 class Crowd:
     def __init__(self) -> None:
         self.sessions: WeakSet[object] = WeakSet()
+        self._backlog = 0
         self._heard: set[int] = set()
         self._waiting: list[_Waiting] = []
         self._noting: asyncio.Task[None] | None = None
@@ -41,8 +43,17 @@ class Crowd:
     async def in_turn(self, work: Callable[[*Args], T], *args: *Args) -> T:
         """Blocking work. When a thousand agents come back at once, threads are left for others."""
         loop = asyncio.get_running_loop()
-        async with self._threads.setdefault(loop, asyncio.Semaphore(THREADS)):
-            return await in_thread(work, *args)
+        self._backlog += 1
+        try:
+            async with self._threads.setdefault(loop, asyncio.Semaphore(THREADS)):
+                return await in_thread(work, *args)
+        finally:
+            self._backlog -= 1
+
+    @property
+    def is_behind(self) -> bool:
+        """An agent that dials now would give up before its turn, and then add to the backlog."""
+        return self._backlog >= BACKLOG
 
     async def receive(self, session: sync.Session, report: Report) -> Desired:
         """Nothing else may use the session meanwhile."""

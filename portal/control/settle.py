@@ -48,13 +48,16 @@ def settle(now: datetime, watching_since: datetime) -> set[int]:
 @compiled
 def _needing_a_look(heard_since: datetime) -> QuerySet[Attempt]:
     is_launching = Q(attempt__job__reason_code="starting", started_at=None)
-    eventful = (
-        ~Q(cause="")
-        | ~(Q(attempt__job__reason_code="running") | is_launching)
-        | Q(node__connected_at=None)
-        | Q(node__last_seen_at__lt=heard_since)
+    is_silent = Q(node__connected_at=None) | Q(node__last_seen_at__lt=heard_since)
+    is_waited_for = is_silent & Q(
+        attempt__job__state=State.RUNNING,
+        attempt__job__reason_code=NODE_SILENT,
+        leased_at=None,  # a job with a lease has renewed it before it runs
+        node__retired_at=None,
+        node__bridge=None,
     )
-    workers = Worker.objects.filter(eventful, released_at=None)
+    is_well = ~is_silent & (Q(attempt__job__reason_code="running") | is_launching)
+    workers = Worker.objects.filter(released_at=None).exclude(is_well | is_waited_for, cause="")
     return Attempt.objects.filter(pk__in=workers.values("attempt"), ended_at=None)
 
 

@@ -65,7 +65,7 @@ def load(
     users = {pk: (name, cap) for pk, name, _, cap in people}
     names = {person[:3] for person in people}, {pk: team.name for pk, team in teams.items()}
     spent = {budget.holder for budget in budgets.current(now) if not budget.left}
-    servers = speeds.server_speeds()
+    servers = speeds.server_speeds(renew=True)
     queue, running, unreadable = _readers[with_speeds].read(now, names)
     snapshot = model.Snapshot(
         nodes=tuple(

@@ -1,10 +1,10 @@
 """The one way to change nodes and GPUs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 
 from django.db import transaction
-from django.db.models import F
+from django.db.models import F, Q, QuerySet
 from django.utils import timezone
 from rest_framework import serializers
 from rest_framework.exceptions import AuthenticationFailed
@@ -15,6 +15,7 @@ from portal import bus
 from portal.accounts import tokens
 from portal.accounts.models import User
 from portal.audit.services import changing, record
+from portal.compiled import change, compiled, update
 from portal.inventory import bridges
 from portal.inventory.models import Gpu, JoinToken, Node, NodeState
 from portal.validation import StrictSerializer
@@ -77,7 +78,12 @@ def enrol(name: str, rack: str, trusted: bool, local: bool = False) -> str:
 
 
 def node_for(secret: str) -> Node | None:
-    return Node.objects.filter(token_digest=tokens.digest(secret)).first()
+    return next(iter(_with_digest(tokens.digest(secret))), None)
+
+
+@compiled
+def _with_digest(wanted: str) -> QuerySet[Node]:
+    return Node.objects.filter(token_digest=wanted)
 
 
 def set_options(node: Node, **options: object) -> None:
@@ -149,8 +155,11 @@ def allow_outsiders(gpu: Gpu) -> None:
 def record_inventory(node: Node, boot_id: str, inventory: Inventory) -> list[Gpu]:
     """Store what the agent found, and return the GPUs that have just gone missing."""
     now = timezone.now()
-    devices, elsewhere = _not_served_elsewhere(node, inventory.devices)
-    Node.objects.filter(pk=node.pk).update(
+    known = {gpu.uuid: gpu for gpu in _own_or_named(node.pk, [d.uuid for d in inventory.devices])}
+    devices, elsewhere = _not_served_elsewhere(node, inventory.devices, known.values())
+    update(
+        Node,
+        {"id": node.pk},
         boot_id=boot_id,
         connected_at=node.connected_at or now,
         last_seen_at=now,
@@ -159,29 +168,33 @@ def record_inventory(node: Node, boot_id: str, inventory: Inventory) -> list[Gpu
         problem=" ".join(filter(None, [inventory.problem, elsewhere])),
         **inventory.model_dump(exclude={"account", "is_root", "devices", "problem"}),
     )
-    known = Gpu.objects.in_bulk([device.uuid for device in devices], field_name="uuid")
     for device in devices:
         values = {name: getattr(device, name) for name in DEVICE_FIELDS}
         values |= {"node_id": node.pk, "missing_since": None, "removed": False}
-        gpu = known.get(device.uuid)
+        gpu = known.pop(device.uuid, None)
         if gpu is None or any(getattr(gpu, name) != value for name, value in values.items()):
             Gpu.objects.update_or_create(uuid=device.uuid, defaults=values)
-    gone = node.gpus.filter(missing_since=None, removed=False).exclude(
-        uuid__in=[d.uuid for d in devices]
-    )
-    missing = list(gone)
-    gone.update(missing_since=now)
+    own = (gpu for gpu in known.values() if gpu.node_id == node.pk)
+    missing = [gpu for gpu in own if not (gpu.missing_since or gpu.removed)]
+    for gpu in missing:
+        change(gpu, missing_since=now)
     wake_scheduler()
     return missing
 
 
-def _not_served_elsewhere(node: Node, devices: Sequence[Device]) -> tuple[list[Device], str]:
+@compiled
+def _own_or_named(node: int, uuids: list[str]) -> QuerySet[Gpu]:
+    return Gpu.objects.filter(Q(node=node) | Q(uuid__in=uuids))
+
+
+def _not_served_elsewhere(
+    node: Node, devices: Sequence[Device], known: Iterable[Gpu]
+) -> tuple[list[Device], str]:
     """A card may move to another node, but two agents on one machine must not both offer it."""
-    others = Gpu.objects.filter(uuid__in=[device.uuid for device in devices], missing_since=None)
     taken = {
         gpu.uuid: gpu.node.name
-        for gpu in others.exclude(node=node).select_related("node")
-        if gpu.node.state != NodeState.RETIRED
+        for gpu in known
+        if gpu.node_id != node.pk and not gpu.missing_since and gpu.node.state != NodeState.RETIRED
     }
     names = ", ".join(sorted(set(taken.values())))
     note = f"{len(taken)} of its GPUs belong to {names}. Retire that node, then restart this agent."

@@ -41,13 +41,15 @@ def _attempts(jobs: list[int]) -> QuerySet[Attempt, Any]:
     return Attempt.objects.filter(job__in=jobs).order_by("pk").values_list(*_COLUMNS, named=True)
 
 
-def server_speeds() -> Mapping[str, ServerSpeed]:
-    """By name; only those that have run the same work as a twin."""
-    found: dict[str, ServerSpeed] | None = cache.get("server-speeds")
-    if found is None:
+def server_speeds(renew: bool = False) -> Mapping[str, ServerSpeed]:
+    """By name; only those with a twin. Workers `renew` costly ones, so that no page waits."""
+    found: dict[str, ServerSpeed] | None
+    found, due_at = cache.get("server-factors", (None, 0))
+    if found is None or (renew and time.time() > due_at):
         began = time.thread_time()
         found = learning.servers(map(learning.Run._make, _runs(Pace.objects.all())[:RUNS_COMPARED]))
-        cache.set("server-speeds", found, 2 + int(REST_FACTOR * (time.thread_time() - began)))
+        rest_s = int(REST_FACTOR * (time.thread_time() - began))
+        cache.set("server-factors", (found, time.time() + 2 + rest_s), 2 + 2 * rest_s)
     return found
 
 

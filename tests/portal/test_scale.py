@@ -1,17 +1,21 @@
 """What keeps a large cluster quick must not change an answer. Times are in benchmarks/."""
 
+import asyncio
 import json
 import pickle
 import re
+import threading
 from datetime import timedelta
 
 import pytest
 from django.core.cache import cache
-from django.db import IntegrityError
+from django.db import IntegrityError, connection
+from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from portal import paging
-from portal.api import spreadsheet
+from portal.api import crowd, spreadsheet
+from portal.api.agent_socket import AgentSocket
 from portal.compiled import compiled, insert_pair, update
 from portal.control import active, overview, picture, reasons, release, snapshot
 from portal.forecast import advice
@@ -56,7 +60,7 @@ def test_a_compiled_update_touches_the_rows_that_the_plain_one_would(lab):
 @pytest.mark.django_db(transaction=True)
 def test_a_job_and_its_first_event_are_stored_together_or_not_at_all(lab):
     lab.agent()
-    job = lab.submit()
+    job = services.submit(lab.owner, {"command": "true"})
     assert [event.text for event in job.events.all()] == [f"Submitted by {lab.owner}."]
     job.pk = None
     with pytest.raises(IntegrityError):
@@ -214,3 +218,40 @@ def test_a_sweep_goes_on_at_once_even_if_its_turn_never_comes(lab, monkeypatch):
         agent.end(task)
     sweep.refresh_from_db()
     assert sweep.state == "succeeded"
+
+
+@pytest.mark.django_db(transaction=True)
+def test_an_agent_that_dials_a_process_with_a_backlog_is_told_to_try_later():
+    async def dial():
+        events, sent = asyncio.Queue(), asyncio.Queue()
+        events.put_nowait({"type": "websocket.connect"})
+        events.put_nowait({"type": "websocket.disconnect", "code": 1006})
+        await AgentSocket()({"type": "websocket", "headers": []}, events.get, sent.put)
+        first = sent.get_nowait()
+        return first.get("status", first["type"])
+
+    async def during_and_after():
+        go = threading.Event()
+        work = asyncio.gather(*(crowd.crowd.in_turn(go.wait) for _ in range(crowd.BACKLOG)))
+        await asyncio.sleep(0)
+        during = await dial()
+        go.set()
+        await work
+        return during, await dial()
+
+    assert asyncio.run(during_and_after()) == (503, "websocket.close")
+
+
+def test_jobs_that_wait_for_silent_nodes_cost_a_tick_no_queries(lab):
+    def queries_with(nodes):
+        for number in nodes:
+            agent = lab.agent(f"n{number}", gpus=1)
+            agent.start(lab.submit())
+            agent.session.close()
+        lab.tick(), lab.tick()
+        with CaptureQueriesContext(connection) as queries:
+            lab.tick()
+        return sum("jobs_worker" in query["sql"] for query in queries)
+
+    assert queries_with(range(1)) == queries_with(range(1, 4))
+    assert set(Job.objects.values_list("reason_code", flat=True)) == {"node_silent"}

@@ -20,6 +20,8 @@ from tests.support.paths import ROOT
 from tests.support.site import NOT_ROOT
 from tests.support.waiting import free_port, wait_for
 
+OTHER_PORTS = "5432", "6379", "8001", "8080", "80"
+
 
 def resolved(folder, **variables):
     """With an .env that holds these."""
@@ -34,7 +36,7 @@ class Stack(ExitStack):
     def __init__(self, site, **variables):
         super().__init__()
         self.site, self.services = site, resolved(site.folder, **variables)
-        self.ports = {"8000": site.port} | {p: free_port() for p in ("5432", "6379", "8080", "80")}
+        self.ports = {"8000": site.port} | {p: free_port() for p in OTHER_PORTS}
         self.authority = site.folder / "proxy/caddy/pki/authorities/local/root.crt"
         for volume in ("secrets", "nodes"):
             (site.folder / volume).mkdir()
@@ -110,6 +112,10 @@ class Stack(ExitStack):
     def _here(self, name, text):
         places = {"/secrets": "secrets", "/nodes": "nodes", "/etc/caddy/Caddyfile": "Caddyfile"}
         places["/tmp/alive"] = f"{name}.alive"
-        text = re.sub(r"\b(postgres|redis|web|proxy)(?=:\d)|0\.0\.0\.0(?!/)", "127.0.0.1", text)
-        text = re.sub(r"\b(5432|6379|8000|8080)\b", lambda port: str(self.ports[port[0]]), text)
+        text = re.sub(
+            r"\b(postgres|redis|web|agents|proxy)(?=:\d)|0\.0\.0\.0(?!/)", "127.0.0.1", text
+        )
+        text = re.sub(
+            r"\b(5432|6379|8000|8001|8080)\b", lambda port: str(self.ports[port[0]]), text
+        )
         return re.sub("|".join(places), lambda path: f"{self.site.folder}/{places[path[0]]}", text)
