@@ -10,6 +10,7 @@ TEAM_OF = {"user-1": "capped", "user-2": "capped", "user-3": "owners", "user-4":
 TEAM_CAPS = {"capped": 8}
 USER_CAPS = {"user-1": 3}
 GUARANTEES = {"owners": 8}
+LONG_STEPS = 30  # enough to be preempted
 FAILURE_CODE = 7  # as in job.sh
 LEDGER_VARIABLE = "CHAOS_LEDGER"
 SCRIPT = Path(__file__).with_name("job.sh").read_text()
@@ -62,16 +63,18 @@ def _wish(name: str, chance: random.Random) -> Wish:
     steps = chance.choice([12] if is_cancelled else [1, 1, 1, 2, 2, 3, 5, 12])
     lines = chance.choices([12, 3000, 60_000, 250_000], [60, 28, 9, 3])[0]  # the last pass the cap
     failures, retries = chance.choices([(0, 0), (0, 2), (1, 1), (2, 1), (1, 0)], [6, 6, 2, 1, 1])[0]
+    borrows = user == "user-4" and not failures
+    steps = LONG_STEPS if borrows and chance.random() < 0.25 else steps
     return Wish(
         name,
         user,
         gpus,
         nodes,
         steps,
-        lines // steps,
+        max(lines // steps, 1),
         failures,
         retries,
-        interruptible=user == "user-4" and not failures,
+        interruptible=borrows,
         stubborn=chance.random() < 0.1,
         straggler=chance.random() < 0.1,
         cancel_after_s=chance.expovariate(2) if is_cancelled else None,
