@@ -24,6 +24,7 @@ CLICKED_ROUTES = (
     *("jobs/{running}/log/", "nodes/", "cluster/", "accounting/", "teams/", "../../metrics"),
 )
 CLICK_EVERY_S, CHART_EVERY_S, PULSE_EVERY_S, REDRAW_EVERY_S = 0.5, 5, 10, 10
+SPREAD_S = 1.5
 
 
 @dataclass
@@ -99,6 +100,10 @@ class People:
             await self._ask("Charts and polls", person, path)
             await asyncio.sleep(every_s * (self._pause_s // every_s + 1))
 
+    async def _redraw(self, person: world.Person, path: str) -> httpx.Response:
+        await asyncio.sleep(self._chance.uniform(0, min(self._pause_s, SPREAD_S)))
+        return await self._ask("Redraws", person, path)
+
     async def _follow(self, person: world.Person, path: str, page: str) -> None:
         address, cookie = self._url.replace("http", "ws"), f"gpuyard_session={person.session}"
         async with connect(
@@ -120,7 +125,7 @@ class People:
                 is_mine = person.name in picture["moved"]["owners"]
                 is_mine |= not jobs.isdisjoint(picture["moved"]["jobs"])
                 if (is_due or is_mine) and (redraw is None or (redraw.done() and redraw.result())):
-                    redraw = asyncio.ensure_future(self._ask("Redraws", person, path))
+                    redraw = asyncio.ensure_future(self._redraw(person, path))
                     version, drawn_at = picture["version"], now
 
 

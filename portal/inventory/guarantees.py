@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from django.db.models import Count
+
 from portal.accounts.models import Team
 from portal.inventory.models import Gpu
 from scheduler import words
@@ -9,7 +11,7 @@ from scheduler import words
 
 def warnings() -> list[str]:
     gpus = Gpu.objects.filter(removed=False, node__retired_at=None)
-    have = Counter(gpus.values_list("type", flat=True))
+    have = Counter(dict(gpus.order_by().values_list("type").annotate(Count("pk"))))
     teams = [team.for_scheduler() for team in Team.objects.all()]
     by_type = sum((Counter(team.guaranteed_by_type) for team in teams), Counter[str]())
     promises = [("", sum(team.guarantee for team in teams), have.total())]

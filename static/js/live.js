@@ -6,6 +6,7 @@ import { keepOpen } from "./socket.js";
 import { localizeTimes } from "./times.js";
 
 const REDRAW_EVERY_MS = 10_000;
+const SPREAD_MS = 1500;
 const STALE_AFTER_S = 5;
 const freshness = document.getElementById("freshness");
 const search = document.querySelector("[data-highlight]");
@@ -125,7 +126,8 @@ keepOpen(
     showTiles(picture.tiles);
     if (!document.hidden) showValues();
     showAge();
-    redraw();
+    // All browsers hear at the same moment, and would ask at the same moment.
+    setTimeout(redraw, Math.random() * Math.min(pace.pauseMs, SPREAD_MS));
   },
 );
 setInterval(showAge, 1000);

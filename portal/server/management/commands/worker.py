@@ -1,3 +1,4 @@
+import os
 from typing import Any
 
 from celery.signals import task_postrun
@@ -21,6 +22,8 @@ class Command(BaseCommand):
         processes.require_redis("worker")
         processes.leave_on_term()
         database.wait_until_migrated()
+        if options["queue"] == ["forecast"]:
+            os.nice(10)  # estimates and replays can wait for pages and ticks
         wakeups.start_sending()
         alive.touch_on(task_postrun, options["alive_file"])
         processes.worker(options["queue"] or QUEUES)()
