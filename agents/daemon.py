@@ -23,7 +23,6 @@ from agents.streams import Streams
 from agents.workers import Workers
 
 LOG_POLL_S = 0.2
-DISK_FULL = "Its agent's disk is full. Jobs wait to start, and pause if they write much output."
 
 
 @dataclass(frozen=True)
@@ -149,7 +148,8 @@ class Agent:
             enforced=self._enforced,
             devices=self._reading.devices,
             driver=self._reading.driver,
-            problem=self._reading.problem or (DISK_FULL if self._workers.is_disk_full() else ""),
+            problem=self._reading.problem,
+            disk_full=self._workers.is_disk_full(),
             ephemeral_ports=host.ephemeral_ports(),
             busy_ports=host.busy_ports(),
             features=settings.rules.features,

@@ -99,6 +99,7 @@ class Inventory(Message):
     problem: Text = ""
     ephemeral_ports: tuple[Count, Count] = (32768, 60999)
     busy_ports: tuple[Count, ...] = ()
+    disk_full: bool = False
     features: Annotated[tuple[Word, ...], Field(max_length=64)] = ()
 
 

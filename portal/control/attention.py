@@ -102,6 +102,9 @@ def _of_node(node: Node) -> Iterator[Item]:
         yield item("faulty_node", "error", "is out of service", node.fault, "resume")
     elif node.drain_reason:
         yield item("drained_node", "note", "is drained", node.drain_reason, "resume")
+    if node.disk_full:
+        text = "Its agent's disk is full. It gets no new jobs, and chatty ones pause. Make room."
+        yield item("full_disk", "error", "is out of disk space", text)
     if node.problem:
         yield item("node_problem", "warning", "reports a problem", node.problem)
     if node.unknown_workers:

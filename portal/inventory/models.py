@@ -114,6 +114,7 @@ class Node(NodeOptions, Serviceable):
     enforced = models.JSONField(default=list)
     driver = models.CharField(max_length=128, blank=True)
     problem = models.TextField(blank=True)
+    disk_full = models.BooleanField(default=False)
     ephemeral_ports = models.JSONField(default=list)
     busy_ports = models.JSONField(default=list)
     features = models.JSONField(default=list)
@@ -136,13 +137,14 @@ class Node(NodeOptions, Serviceable):
 
     @property
     def is_out(self) -> bool:
-        return super().is_out or bool(self.slurm.get("condition"))
+        return super().is_out or self.disk_full or bool(self.slurm.get("condition"))
 
     @property
     def out_because(self) -> str:
         said = self.slurm.get("reason") or "no reason given"
         by_slurm = self.slurm.get("condition") and f"Slurm has it {self.slurm['condition']}: {said}"
-        return self.fault or self.drain_reason or by_slurm or ""
+        by_disk = "its agent's disk is full." * self.disk_full
+        return self.fault or self.drain_reason or by_slurm or by_disk
 
     @cached_property
     def slurm_jobs(self) -> list[Holder]:

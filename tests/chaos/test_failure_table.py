@@ -231,13 +231,17 @@ def test_a_log_waits_on_its_node_while_the_portals_disk_is_full(stack, client):
     long.assert_whole()
 
 
-def test_a_node_tells_of_its_full_disk_and_starts_its_job_once_there_is_room(stack, client):
+def test_a_node_tells_of_its_full_disk_and_gets_no_job_until_there_is_room(stack, client):
     wait_for(lambda: not any((stack.folder / "n1/workers").iterdir()))  # which would make room
     stack.disks["n1"].fill()
-    long = Long(stack, client, runs=False)
     with stack.rest() as rest:
         wait_for(lambda: "disk is full" in rest.get("attention/").text)
-    wait_for(lambda: "Could not start" in stack.parts.log_of("agent-n1").read_text())
+    assert gpu_states(client, "n1") == {"drained"}
+    long = Long(stack, client, runs=False)
+    elsewhere = client.submit("echo $GPUYARD_NODE", workdir="/").wait(120)
+    assert elsewhere.state == "succeeded"
+    assert text(elsewhere).strip() != "n1"
+    assert long.job.refresh().state == "queued"
     stack.disks["n1"].free()
     long.assert_whole()
 
