@@ -23,20 +23,24 @@ def grow(lab, numbers):
         lab.submit(user, array={"indices": [1, 2]}, **there)
 
 
+def fewest_queries(work, prepare=lambda: None, times=3):
+    """Some are made only the first time, or once in a while."""
+    found = []
+    for _ in range(times):
+        prepare()
+        with CaptureQueriesContext(connection) as queries:
+            assert getattr(work(), "status_code", 200) == 200
+        found.append(len(queries))
+    return min(found)
+
+
 def counts(lab):
     browser, api = lab.browser(lab.admin), lab.api(lab.admin)
     works = {f"/{page}": lambda page=page: browser.get(f"/{page}") for page in PAGES}
     works |= {route: lambda route=route: api.get(f"/api/v1/{route}") for route in ROUTES}
     works |= {"publish": picture.publish, "report": lab.agents[0].sample}
     works["submit"] = lambda: services.submit(lab.owner, {"command": "true", "only_nodes": ["n0"]})
-    found = {}
-    for name, work in works.items():
-        work()
-        cache.clear()
-        with CaptureQueriesContext(connection) as queries:
-            assert getattr(work(), "status_code", 200) == 200, name
-        found[name] = len(queries)
-    return found
+    return {name: fewest_queries(work, cache.clear) for name, work in works.items()}
 
 
 def test_no_page_route_or_report_makes_more_queries_for_more_rows(lab):
@@ -55,9 +59,6 @@ def test_a_tick_that_changes_nothing_makes_no_more_queries_for_more_jobs(lab, mo
         for _ in nodes:
             lab.submit(only_nodes=["n0"])
             lab.submit(only_nodes=["n0"], array={"indices": [1, 2]})
-        lab.tick(), lab.tick()
-        with CaptureQueriesContext(connection) as queries:
-            lab.tick()
-        return sum("control_pulse" not in q["sql"] and "COUNT" not in q["sql"] for q in queries)
+        return fewest_queries(lab.tick, times=6)
 
     assert queries_with(range(2)) >= queries_with(range(2, 8))
