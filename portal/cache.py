@@ -43,9 +43,11 @@ class ForgivingRedisCache(RedisCache):
     def validate_key(self, key: Any) -> None:
         """Django's only warns of what Memcached would refuse."""
 
+    def get(self, key: Any, default: Any = None, version: int | None = None) -> Any:
+        return _forgiving(super().get, lambda: default)(key, default, version)
+
     add = _forgiving(RedisCache.add, lambda: True)
     delete = _forgiving(RedisCache.delete, bool)
-    get = _forgiving(RedisCache.get, lambda: None)
     get_many = _forgiving(RedisCache.get_many, dict)
     set = _forgiving(RedisCache.set, lambda: None)
     set_many = _forgiving(RedisCache.set_many, list)

@@ -150,8 +150,10 @@ supervise() {
         trap "[ -n '$on_each_node' ] || kill -s $name $main" $name
     done
     start_timers
-    while wait "$main"; code=$?; kill -0 "$main"; do :; done
-    ((code > 128)) && { wait "$main"; code=$?; } # the first wait may have been cut short
+    # `wait` loses the exit code if a trapped signal comes as the child ends, as at each scancel.
+    while kill -0 "$main"; do sleep 0.2; done
+    wait "$main"
+    code=$?
     cause=${cause:-exit}
     [ -n "$(processes)" ] && pause 0.5 # for the likes of `> >(tee log)`
     [ -n "$(processes)" ] && ending exit now

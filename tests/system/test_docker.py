@@ -42,6 +42,8 @@ def test_a_terminal_and_a_port_reach_a_container_through_a_restart_of_its_agent(
                 assert connection.recv(5) == b"hello"
         terminal = Terminal()
         with terminal.run(site, "shell", job.id) as shell:
+            # Docker sets the window's size after the start.
+            terminal.type("until [ $LINES = 31 ]; do sleep 0.05; done; ", until="")
             terminal.type("cat /etc/image; echo $TERM $LINES\n", until="tiny\r\nxterm 31")
             terminal.type("sh -c 'echo sle\"\"eping; exec sleep 600'\n", until="sleeping")
             terminal.type("\x03", until="^C")
