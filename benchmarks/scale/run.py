@@ -1,0 +1,148 @@
+"""One size: seed a site, put it under load, and measure."""
+
+import asyncio
+import multiprocessing
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from datetime import UTC, datetime
+from statistics import median, quantiles
+from typing import Any
+
+import django
+import httpx
+import psutil
+import psycopg
+
+from benchmarks.deployment import Deployment
+from benchmarks.scale import agents, world
+from benchmarks.scale.people import People, Timings
+from tests.support.waiting import free_port
+
+FRESH = multiprocessing.get_context("spawn")
+APART = (
+    "Redraws",
+    "Charts and polls",
+    "POST /api/v1/jobs/",
+)  # so many that they would hide the rest
+WARM_UP_S, MEMORY_POINTS = 60, 5
+FULL = 0.95
+
+
+def seeded(env: dict[str, str], nodes: int) -> world.Keys:
+    os.environ.update(env, DJANGO_SETTINGS_MODULE="portal.settings")
+    django.setup()
+    from benchmarks.scale import seed
+
+    return seed.fill(nodes)
+
+
+def prepare(site: Deployment, nodes: int) -> world.Keys:
+    site.manage("migrate")
+    with ProcessPoolExecutor(1, FRESH) as pool:
+        return pool.submit(seeded, site.env, nodes).result()
+
+
+def measure(site: Deployment, keys: world.Keys, seconds: float) -> dict[str, str]:
+    site.start()
+    site.start_web("agents", port := free_port())  # as in docker-compose.yml
+    nodes = FRESH.Process(target=agents.serve, args=(f"http://127.0.0.1:{port}", keys.nodes))
+    nodes.start()
+    try:
+        began = time.monotonic()
+        while not _is_full(site, keys.people[0]):
+            time.sleep(2)
+        filled = {"From the start to 95% of the GPUs at work": f"{time.monotonic() - began:.0f} s"}
+        figures = asyncio.run(_watch(site, People(site.url, keys), seconds)) | filled
+        return figures | {
+            "From SIGKILL of their web until all agents are back": _restart(site, port)
+        }
+    finally:
+        nodes.terminate()
+
+
+def _get(site: Deployment, person: world.Person, route: str) -> Any:
+    headers = {"Authorization": f"Bearer {person.token}"}
+    return httpx.get(f"{site.url}/api/v1/{route}", headers=headers, timeout=300).json()
+
+
+def _restart(site: Deployment, port: int) -> str:
+    site.processes["agents"].kill()
+    site.processes["agents"].wait()
+    began = time.monotonic()
+    site.start_web("agents", port)
+    since = datetime.now(UTC).isoformat()
+    with psycopg.connect(site.env["DATABASE_URL"], autocommit=True) as database:
+        away = "SELECT 1 FROM inventory_node WHERE connected_at IS NULL OR last_seen_at < %s"
+        while database.execute(away, [since]).rowcount:
+            time.sleep(1)
+    return f"{time.monotonic() - began:.0f} s"
+
+
+def _is_full(site: Deployment, person: world.Person) -> bool:
+    cluster = _get(site, person, "cluster/")
+    running = _get(site, person, "jobs/?state=running&page_size=1")["count"]
+    held, total = (sum(kind[n] for kind in cluster["gpu_types"]) for n in ("held", "total"))
+    return bool(held >= FULL * total and running >= FULL * cluster["running_jobs"])
+
+
+async def _watch(site: Deployment, people: People, seconds: float) -> dict[str, str]:
+    load = asyncio.create_task(people.run())
+    await asyncio.wait([load], timeout=WARM_UP_S)
+    people.timings, groups = Timings(), _groups(site)
+    before, memory = _sums(groups, _cpu_s), []
+    for _ in range(MEMORY_POINTS):
+        if (await asyncio.wait([load], timeout=seconds / MEMORY_POINTS))[0]:
+            load.result()
+        memory.append(await asyncio.to_thread(_sums, groups, _pss_mb))
+    figures = _summary(people.timings)
+    for name, cpu_s in _sums(groups, _cpu_s).items():
+        figures[f"CPU of one core: {name}"] = f"{(cpu_s - before[name]) / seconds:.0%}"
+    for name in ("gpuyard", "postgres", "redis-server"):
+        own = [*site.processes] if name == "gpuyard" else [name]
+        sizes = (sum(point[part] for part in own) for point in memory)
+        figures[f"Memory over the run: {name}"] = ", ".join(f"{mb:.0f}" for mb in sizes) + " MB"
+    load.cancel()
+    return figures
+
+
+def _summary(timings: Timings) -> dict[str, str]:
+    def told(seconds: list[float]) -> str:
+        p95 = quantiles(seconds * 2, n=20, method="inclusive")[-1]
+        return f"{1000 * median(seconds):,.0f} / {1000 * p95:,.0f} ms"
+
+    routes = {what: took for what, took in sorted(timings.answers_s.items()) if what}
+    clicks = {what: took for what, took in routes.items() if what not in APART}
+    groups = {"All pages": False, "All of REST": True}
+    alike = {
+        name: [s for what, took in clicks.items() if ("/api/" in what) == is_api for s in took]
+        for name, is_api in groups.items()
+    }
+    age = f"{told(timings.ages_s)}; at most {max(timings.ages_s):.1f} s"
+    return {what: told(took) for what, took in (routes | alike).items()} | {"Live view's age": age}
+
+
+def _groups(site: Deployment) -> dict[str, psutil.Process]:
+    own = {child.name(): child for child in psutil.Process().children()}
+    return {**site.processes, **{name: own[name] for name in ("postgres", "redis-server")}}
+
+
+def _sums(
+    groups: dict[str, psutil.Process], of: Callable[[psutil.Process], float]
+) -> dict[str, float]:
+    found = dict.fromkeys(groups, 0.0)
+    for name, parent in groups.items():
+        for process in (parent, *parent.children()):
+            with suppress(psutil.NoSuchProcess):
+                found[name] += of(process)
+    return found
+
+
+def _cpu_s(process: psutil.Process) -> float:
+    return float(sum(process.cpu_times()[:4]))
+
+
+def _pss_mb(process: psutil.Process) -> float:
+    return process.memory_full_info().pss / 1e6
