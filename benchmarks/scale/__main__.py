@@ -6,10 +6,12 @@ It starts a PostgreSQL and a Redis of its own. The agents and browsers share the
 """
 
 import argparse
+import sys
 
 from agents.local import allow_many_files
 from benchmarks.deployment import deployment
 from benchmarks.scale.run import measure, prepare
+from benchmarks.scale.world import NODES_A_RACK, TYPES
 
 
 def main() -> None:
@@ -17,10 +19,13 @@ def main() -> None:
     parser.add_argument("--nodes", type=int, default=1000)
     parser.add_argument("--minutes", type=float, default=10)
     asked, columns = parser.parse_args(), {}
+    if asked.nodes < (least := 10 * NODES_A_RACK * len(TYPES)):
+        parser.error(f"--nodes is at least {least}, so that a tenth has a rack of each GPU type")
     allow_many_files()
     for nodes in (asked.nodes // 10, asked.nodes):
         with deployment() as site:
             columns[f"{nodes:,} nodes"] = measure(site, prepare(site, nodes), 60 * asked.minutes)
+        print(f"Done at {nodes:,} nodes: {columns[f'{nodes:,} nodes']}", file=sys.stderr)
     print(f"| Median / 95th percentile | {' | '.join(columns)} |\n|---|---|---|")
     for what in columns[f"{asked.nodes:,} nodes"]:
         print(f"| {what} | {' | '.join(each.get(what, '') for each in columns.values())} |")
