@@ -62,7 +62,9 @@ def _tune_the_interpreter() -> None:
     """Once the code is loaded."""
     gc.collect()
     gc.freeze()
-    gc.set_threshold(100_000, 10, 10)  # a large cluster's tick makes that many objects in passing
+    # A large cluster's tick makes that many objects in passing. With young collections so rare,
+    # the older ones must follow closely, or discarded rows pile up for many minutes.
+    gc.set_threshold(100_000, 0, 0)
     sys.setswitchinterval(0.001)  # a thread waits so long for the interpreter after each query
 
 
