@@ -10,7 +10,7 @@ import psycopg
 
 from benchmarks.deployment import BIN, deployment
 from benchmarks.scale import world
-from benchmarks.scale.__main__ import prepare
+from benchmarks.scale.run import prepare
 
 LOG = b"step 1000, loss 0.123\n" * 100
 
