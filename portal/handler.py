@@ -5,6 +5,7 @@ through the middleware. That takes longer than storing a job.
 """
 
 import asyncio
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context
@@ -14,11 +15,12 @@ from django.core import signals
 from django.core.exceptions import RequestAborted
 from django.core.handlers.asgi import ASGIHandler, get_script_prefix
 from django.db import close_old_connections
-from django.http import FileResponse
+from django.http import FileResponse, HttpResponse
 from django.http.response import HttpResponseBase
 from django.urls import set_script_prefix
 
 from agents.racing import first_of
+from portal.garbage import tally
 
 THREADS = 40
 T = TypeVar("T")
@@ -48,6 +50,8 @@ class Handler(ASGIHandler):
 
     def _respond(self, scope: Any, body: IO[bytes]) -> HttpResponseBase:
         """The database's connection is given back before a slow reader gets the first byte."""
+        tally.add(body.seek(0, os.SEEK_END))
+        body.seek(0)
         set_script_prefix(get_script_prefix(scope))
         signals.request_started.send(sender=type(self), scope=scope)
         try:
@@ -56,6 +60,8 @@ class Handler(ASGIHandler):
             assert response is not None
             if isinstance(response, FileResponse):
                 response.block_size = self.chunk_size
+            if isinstance(response, HttpResponse):
+                tally.add(response.tell())
             if not response.streaming:
                 response.close()
             return response

@@ -13,6 +13,7 @@ from rest_framework.renderers import JSONRenderer
 
 from portal.api.conventions import caller
 from portal.compiled import compiled
+from portal.garbage import tally
 from portal.jobs import access, queries
 from portal.jobs.models import Job
 from portal.sockets import in_thread
@@ -40,12 +41,17 @@ def respond(view: GenericAPIView[Job]) -> HttpResponseBase:
     render = JSONRenderer().render
     before, _, after = render(view.get_paginated_response([]).data).rpartition(b"[]")
 
+    def rendered(batch: list[int]) -> bytes:
+        piece: bytes = render(shown(batch))[1:-1]
+        tally.add(len(piece))
+        return piece
+
     async def pieces() -> AsyncIterator[bytes]:
         for number, batch in enumerate(batches):
             yield b"," if number else before + b"["
             async with _large_pages:
                 began = time.monotonic()
-                piece = await in_thread(lambda ids: render(shown(ids))[1:-1], batch)
+                piece = await in_thread(rendered, batch)
                 await asyncio.sleep(time.monotonic() - began)
             yield piece
         yield b"]" + after
