@@ -6,6 +6,7 @@ Times are seconds on the caller's clock.
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from scheduler.gpu_shares import WHOLE_GPU, Sharing, share_for
 from scheduler.history import History
 from scheduler.speeds import Profile
 
@@ -66,6 +67,7 @@ class Node:
     outside: Outside | None = None
     is_shunned: bool = False  # we avoid it, though its pool's scheduler would use it
     admins_only: bool = False  # its jobs can read the portal's own data
+    sharing: Sharing = "team"  # whose jobs may be on one of its GPUs together
 
     def has(self, feature: str) -> bool:
         """Whether the node has this feature. "a|b" means either."""
@@ -96,6 +98,9 @@ class Request:
     features: frozenset[str] = frozenset()
     by_member: bool = False  # submitted without an admin's rights
     whole_nodes: bool = False  # each node gives all the GPUs that it has and the job accepts
+    # A part of one GPU, in thousandths or else by its memory. `gpu_counts` is then (1,).
+    share: int = 0
+    share_memory_mib: int = 0
     # Worked out once, since every round looks at every job.
     least: int = field(init=False, compare=False, repr=False)
     most: int = field(init=False, compare=False, repr=False)
@@ -105,10 +110,21 @@ class Request:
         object.__setattr__(self, "least", min(self.gpu_counts))
         object.__setattr__(self, "most", max(self.gpu_counts))
         host = self.cpus, self.memory_mib, self.nodes, self.distributed, self.whole_nodes
-        object.__setattr__(self, "_hash", hash((self.gpu_counts, self.suitability, host)))
+        gpus = self.gpu_counts, self.share, self.share_memory_mib
+        object.__setattr__(self, "_hash", hash((gpus, self.suitability, host)))
 
     def __hash__(self) -> int:
         return self._hash
+
+    @property
+    def is_shared(self) -> bool:
+        return bool(self.share or self.share_memory_mib)
+
+    def share_of(self, gpu: Gpu) -> int:
+        """The thousandths of this GPU that it would hold. Over WHOLE_GPU, if it is too small."""
+        if self.share_memory_mib:
+            return share_for(self.share_memory_mib, gpu.memory_mib or 0)
+        return self.share or WHOLE_GPU
 
     @property
     def suitability(self) -> object:
@@ -164,6 +180,7 @@ class Slot:
     gpus: tuple[str, ...]
     cpus: int
     memory_mib: int
+    share: int = WHOLE_GPU  # thousandths of each of its GPUs
 
 
 Slots = tuple[Slot, ...]
@@ -171,6 +188,10 @@ Slots = tuple[Slot, ...]
 
 def gpu_count(slots: Iterable[Slot]) -> int:
     return sum([len(slot.gpus) for slot in slots])
+
+
+def gpu_thousandths(slots: Iterable[Slot]) -> int:
+    return sum([len(slot.gpus) * slot.share for slot in slots])
 
 
 @dataclass(frozen=True, slots=True)
