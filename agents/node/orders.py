@@ -23,7 +23,7 @@ from agents.protocol import (
     training,
 )
 from agents.protocol.messages import Launch
-from agents.protocol.worker import JOB_FOLDER_VARIABLE, WORKER_VARIABLE
+from agents.protocol.worker import GPU_MEMORY_VARIABLE, JOB_FOLDER_VARIABLE, WORKER_VARIABLE
 from agents.supervisor.journal import LaunchError, Order
 from agents.supervisor.launch import CODE
 
@@ -109,6 +109,8 @@ def order_for(
     if launch.saving:
         workdir = f"{scratch}/{CODE}" if launch.snapshot else launch.workdir
         env |= training.variables(launch.saving.name, workdir, launch.signal)
+    if launch.gpu_memory_mib is not None:
+        env[GPU_MEMORY_VARIABLE] = str(launch.gpu_memory_mib)
     if launch.web_tool:
         env["GPUYARD_WEB_SOCKET"] = f"{scratch}/{listeners.WEB_SOCKET}"
     if launch.batch or portal_access.names_a_command(launch):
@@ -134,6 +136,7 @@ def order_for(
         log_cap_bytes=launch.log_cap_bytes,
         scratch=scratch,
         gpus=list(launch.gpus),
+        gpu_memory_mib=launch.gpu_memory_mib,
         hidden_minors=hidden or [],
         cgroup_parents=dict(rules.cgroup_parents),
         signal=launch.signal,

@@ -34,7 +34,9 @@ FOLDERS = "reading folders"
 STEPS = "srun's binding, MPI and salloc"
 STEP_CONTAINERS = "srun --container-image"  # only with Apptainer or Podman
 DOCTOR = "the doctor"
+GPU_SHARES = "shares of a GPU"
 FEATURES = (
+    GPU_SHARES,
     DOCTOR,
     STEPS,
     STEP_CONTAINERS,
@@ -258,6 +260,7 @@ class Launch(Message):
     workdir: str
     account: str
     gpus: tuple[str, ...]
+    gpu_memory_mib: int | None = None  # what it may use, if it has a share of one GPU
     cpus: int
     memory_mib: int
     time_limit_s: int | None

@@ -37,6 +37,7 @@ GPU_MEMORY_MESSAGES = (
 
 WORKER_VARIABLE = "GPUYARD_WORKER_KEY"
 JOB_FOLDER_VARIABLE = "GPUYARD_JOB_DIR"  # its scratch folder, with Slurm's commands in bin/
+GPU_MEMORY_VARIABLE = "GPUYARD_GPU_MEMORY_MIB"  # only for a share of a GPU
 
 # The agent sets these for every job, so a submission may not.
 RESERVED_VARIABLES = frozenset(
@@ -46,6 +47,7 @@ RESERVED_VARIABLES = frozenset(
         "GPUYARD_ATTEMPT",
         "GPUYARD_CPUS",
         "GPUYARD_CURVES_FILE",
+        GPU_MEMORY_VARIABLE,
         "GPUYARD_GPU_UUIDS",
         "GPUYARD_JOB_ID",
         "GPUYARD_NODE",

@@ -52,6 +52,7 @@ class Order:
     prelude: str = ""
     umask: int = 0o022
     gpus: list[str] = field(default_factory=list)
+    gpu_memory_mib: int | None = None  # what it may use, if it has a share of one GPU
     hidden_minors: list[int] = field(default_factory=list)
     cpuset: list[int] = field(default_factory=list)  # without one, `cpus` is a quota
     cgroup_parents: dict[str, str] = field(default_factory=dict)
