@@ -4,7 +4,8 @@ Times are seconds on the caller's clock.
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 from scheduler.gpu_shares import WHOLE_GPU, Sharing, share_for
 from scheduler.history import History
@@ -101,24 +102,23 @@ class Request:
     # A part of one GPU, in thousandths or else by its memory. `gpu_counts` is then (1,).
     share: int = 0
     share_memory_mib: int = 0
+    team: str = ""  # of a share, which decides whose GPUs it may join; its `Job` fills it in
     # Worked out once, since every round looks at every job.
     least: int = field(init=False, compare=False, repr=False)
     most: int = field(init=False, compare=False, repr=False)
+    is_shared: bool = field(init=False, compare=False, repr=False)
     _hash: int = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "least", min(self.gpu_counts))
         object.__setattr__(self, "most", max(self.gpu_counts))
+        object.__setattr__(self, "is_shared", bool(self.share or self.share_memory_mib))
         host = self.cpus, self.memory_mib, self.nodes, self.distributed, self.whole_nodes
-        gpus = self.gpu_counts, self.share, self.share_memory_mib
+        gpus = self.gpu_counts, self.share, self.team
         object.__setattr__(self, "_hash", hash((gpus, self.suitability, host)))
 
     def __hash__(self) -> int:
         return self._hash
-
-    @property
-    def is_shared(self) -> bool:
-        return bool(self.share or self.share_memory_mib)
 
     def share_of(self, gpu: Gpu) -> int:
         """The thousandths of this GPU that it would hold. Over WHOLE_GPU, if it is too small."""
@@ -130,10 +130,11 @@ class Request:
     def suitability(self) -> object:
         """A key that is equal for requests which accept the same GPUs on the same nodes."""
         where = self.account, self.by_member, self.only_nodes, self.excluded_nodes, self.features
-        return self.gpu_types, self.min_gpu_memory_mib, self.most > 1, *where
+        size = self.min_gpu_memory_mib, self.share_memory_mib
+        return self.gpu_types, *size, self.most > 1, self.is_shared, *where
 
     def may_use(self, node: Node) -> bool:
-        if node.admins_only and self.by_member:
+        if (node.admins_only and self.by_member) or (self.is_shared and node.sharing == "never"):
             return False
         if node.name in self.excluded_nodes or not all(map(node.has, self.features)):
             return False
@@ -145,7 +146,14 @@ class Request:
                 return False
         elif gpu.is_mig and self.most > 1:
             return False  # MIG instances cannot talk to each other, so several must be named
+        if self.share_memory_mib and self.share_of(gpu) > WHOLE_GPU:
+            return False
         return (gpu.memory_mib or 0) >= self.min_gpu_memory_mib * GPU_MEMORY_TOLERANCE
+
+
+@lru_cache(maxsize=4096)  # so that equal requests stay one object, which compares faster
+def _of_team(request: Request, team: str) -> Request:
+    return replace(request, team=team)
 
 
 @dataclass(frozen=True, slots=True)
@@ -167,6 +175,10 @@ class Job:
     revision: int = 0  # each edit raises it
     workload: str = ""  # equal for its owner's jobs that do the same work
 
+    def __post_init__(self) -> None:
+        if self.request.is_shared and self.request.team != self.team:
+            object.__setattr__(self, "request", _of_team(self.request, self.team))
+
     @property
     def has_own_limit(self) -> bool:
         return self.time_limit_s is not None and not self.limit_is_default
@@ -181,6 +193,7 @@ class Slot:
     cpus: int
     memory_mib: int
     share: int = WHOLE_GPU  # thousandths of each of its GPUs
+    team: str = ""  # of a share; its `Run` fills it in
 
 
 Slots = tuple[Slot, ...]
@@ -209,10 +222,15 @@ class Run:
     started_at: float = 0.0
     measured_at: float = 0.0  # when `job.profile.done` was measured
     stopping: bool = False
-    gpus: int = field(init=False, compare=False)
+    gpus: int = field(init=False, compare=False)  # a share counts as one
+    thousandths: int = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "gpus", gpu_count(self.slots))
+        object.__setattr__(self, "thousandths", gpu_thousandths(self.slots))
+        if self.job.request.is_shared:
+            slots = tuple([replace(slot, team=self.job.team) for slot in self.slots])
+            object.__setattr__(self, "slots", slots)
 
 
 @dataclass(frozen=True, slots=True)
