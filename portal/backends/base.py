@@ -46,7 +46,8 @@ class Start:
         for worker, slot in zip(self.workers, self.placement.slots, strict=True):
             for gpu in worker.node.cards:
                 if gpu.uuid in slot.gpus:
-                    yield GpuClaim(worker=worker, gpu=gpu, started_at=self.attempt.placed_at)
+                    at = self.attempt.placed_at
+                    yield GpuClaim(worker=worker, gpu=gpu, share=slot.share, started_at=at)
 
 
 @dataclass(frozen=True)

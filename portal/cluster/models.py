@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
+from typing import cast
 from zoneinfo import ZoneInfo
 
 from django.conf import settings
@@ -12,7 +13,7 @@ from django.utils.functional import cached_property
 
 from portal.core.prepared import prepared
 from portal.core.validation import validate_name
-from scheduler import model
+from scheduler import gpu_shares, model
 
 SILENT_AFTER = timedelta(seconds=30)
 AGENT_BACKEND = "agent"
@@ -22,6 +23,14 @@ class NodeState(models.TextChoices):
     ONLINE = "online"
     SILENT = "silent"
     RETIRED = "retired"
+
+
+class Sharing(models.TextChoices):
+    """Whose jobs may be on one of a node's GPUs together."""
+
+    NEVER = "never", "Never"
+    TEAM = "team", "Within a team"
+    ANYONE = "anyone", "By anyone"
 
 
 class NodeOptions(models.Model):
@@ -80,6 +89,9 @@ class Node(NodeOptions, Serviceable):
     # and whatever else its back end keeps.
     pool_state = models.JSONField(default=dict)
 
+    sharing = models.CharField(
+        max_length=8, choices=Sharing, default=Sharing.TEAM, db_default=Sharing.TEAM.value
+    )
     variables = models.JSONField(default=dict)  # that admins have set for every job on it
     doctor_asked_at = models.DateTimeField(null=True)  # null once its agent has answered
     examined_at = models.DateTimeField(null=True)
@@ -201,6 +213,7 @@ class Node(NodeOptions, Serviceable):
             only_account=self.only_account,
             features=frozenset(self.features),
             admins_only=self.admins_only,
+            sharing=cast(gpu_shares.Sharing, str(self.sharing)),
         )
         if self.pool:
             silent = self._in_pool(silent)

@@ -16,6 +16,7 @@ from django.utils.functional import cached_property
 from portal.cluster.models import Gpu, Node
 from portal.jobs.fields import Payload, Resources, as_fields
 from portal.people.models import Team, User
+from scheduler.gpu_shares import WHOLE_GPU
 
 
 class State(models.TextChoices):
@@ -389,19 +390,26 @@ class WorkerFiles(models.Model):
 
 
 class GpuClaim(models.Model):
-    """A worker's hold on a GPU. All usage is derived from these."""
+    """A worker's hold on a GPU, or on a share of it. All usage is derived from these.
+
+    The triggers in `claim_guard.py` refuse open claims of more than a whole GPU.
+    """
 
     worker = models.ForeignKey(Worker, models.CASCADE, related_name="claims")
     gpu = models.ForeignKey(Gpu, models.PROTECT, related_name="claims")
+    share = models.PositiveSmallIntegerField(default=WHOLE_GPU, db_default=WHOLE_GPU)  # thousandths
     started_at = models.DateTimeField()
     ended_at = models.DateTimeField(null=True)  # when it truly ended, which may be before we knew
     closed_at = models.DateTimeField(null=True, db_index=True)  # when the tick wrote that
 
     class Meta:
         ordering = ("id",)
+        indexes: ClassVar = [
+            models.Index(fields=["gpu"], condition=Q(ended_at=None), name="open_claims")
+        ]
         constraints: ClassVar = [
-            models.UniqueConstraint(
-                fields=["gpu"], condition=Q(ended_at=None), name="one_open_claim"
+            models.CheckConstraint(
+                condition=Q(share__range=(1, WHOLE_GPU)), name="share_of_one_gpu"
             )
         ]
 

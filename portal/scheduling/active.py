@@ -23,6 +23,7 @@ from portal.jobs.models import PLACED, GpuClaim, Hold, Job, State, Worker
 from portal.monitoring.speeds import queries as speeds
 from portal.monitoring.speeds.queries import JobHistory
 from scheduler import model
+from scheduler.gpu_shares import WHOLE_GPU
 from scheduler.learned_speeds import Workload
 
 logger = logging.getLogger(__name__)
@@ -152,12 +153,14 @@ def _shared(request: model.Request) -> model.Request:
 
 def _held() -> Mapping[int, list[tuple[Any, ...]]]:
     """By job, each worker's id, its time limit, which can be extended, and its slot."""
-    gpus = defaultdict(list)
-    for worker, uuid in _claims():
+    gpus, shares = defaultdict(list), {}
+    for worker, uuid, share in _claims():
         gpus[worker].append(uuid)
+        shares[worker] = share
     held = defaultdict(list)
     for pk, job, limit, node, cpus, memory_mib in _workers():
-        held[job].append((pk, limit, node, tuple(gpus[pk]), cpus, memory_mib))
+        share = shares.get(pk, WHOLE_GPU)
+        held[job].append((pk, limit, node, tuple(gpus[pk]), cpus, memory_mib, share))
     return held
 
 
@@ -182,8 +185,8 @@ def _rows(pks: list[int]) -> QuerySet[Job, Any]:
 
 
 @prepared
-def _claims() -> QuerySet[GpuClaim, tuple[int, str]]:
-    return GpuClaim.objects.filter(ended_at=None).values_list("worker", "gpu__uuid")
+def _claims() -> QuerySet[GpuClaim, tuple[int, str, int]]:
+    return GpuClaim.objects.filter(ended_at=None).values_list("worker", "gpu__uuid", "share")
 
 
 @prepared

@@ -11,6 +11,7 @@ def test_a_backup_has_every_table_and_knows_every_type_of_column(db):
         DatabaseWrapper({"OPTIONS": {}}),
     )
     tables = {model._meta.db_table for model in models}
-    assert set(connection.introspection.table_names()) == {*tables, "django_migrations"}
+    stored = set(connection.introspection.table_names()) - {"jobs_gpuclaim_turn"}  # only a lock
+    assert stored == {*tables, "django_migrations"}
     fields = (field for model in models for field in rows.columns_of(model).values())
     assert {field.db_type(postgresql).partition("(")[0] for field in fields} <= set(rows.SELECTED)
