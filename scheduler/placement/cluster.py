@@ -46,6 +46,7 @@ class Cluster:
                 node.admins_only,
                 node.features,
                 node.pool,
+                node.sharing,
             )
             self._alike[cards, serves] |= self.bit[node.name]
             pools[node.pool] |= self.bit[node.name]

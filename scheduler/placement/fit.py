@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, chain, islice, product
 from typing import NamedTuple
 
+from scheduler.gpu_shares import WHOLE_GPU
 from scheduler.model import Gpu, Request, Slot, Slots
 from scheduler.placement.cluster import ANY, EVERYWHERE, Cluster
-from scheduler.placement.ledger import Ledger, Room
+from scheduler.placement.ledger import Ledger
+from scheduler.placement.room import Room
 
 # How many suitable nodes and racks are compared. More would not change whether a job fits.
 NODES_COMPARED = 16
@@ -44,6 +46,11 @@ class Fit(NamedTuple):
     split: list[tuple[Offer, int]]
 
     def slots(self, request: Request) -> Slots:
+        if request.is_shared:
+            room, (gpu,), _ = self.split[0][0]
+            share = request.share_of(gpu)
+            team = request.team if share < WHOLE_GPU else ""
+            return (Slot(room.node.name, (gpu.uuid,), *room.grant(request, 1), share, team),)
         return tuple(
             Slot(offer.room.node.name, _pick_gpus(offer.gpus, n), *offer.room.grant(request, n))
             for offer, n in self.split
@@ -58,6 +65,8 @@ def shape_for(request: Request, gpus: int, installed: Ledger) -> Shape | None:
     """The best shape that the empty cluster holds, or None if it could never run."""
     if request.nodes is None and _best_fit(request, Shape(gpus, 1), installed):
         return Shape(gpus, 1)
+    if request.is_shared:
+        return Shape(1, 1) if _best_fit(request, Shape(1, 1), installed) else None
     in_pools = (_offers(request, installed, ANY, pool) for pool in installed.cluster.pools)
     fewest = (_fewest_nodes(list(offers), gpus) for offers in in_pools)
     nodes = request.nodes or min(filter(None, fewest), default=None)
@@ -112,6 +121,8 @@ def find(
     one_rack: bool = False,
 ) -> Fit | None:
     """The best fit for this shape on GPUs of this type, among the nodes `within`."""
+    if request.is_shared:
+        return _on_one_gpu(request, ledger, gpu_type, within)
     if gpu_type and ledger.free_gpus[gpu_type] < shape.gpus:
         return None
     each = shape.gpus // shape.nodes if gpu_type and shape.nodes and shape.even else 0
@@ -188,6 +199,22 @@ def _offers(
                 gpus = [g for g in gpus if gpu_type in (g.type, ANY) and request.accepts(g)]
             if (most := room.usable_gpus(request, len(gpus))) >= least:
                 yield Offer(room, gpus, most)
+
+
+def _on_one_gpu(request: Request, ledger: Ledger, gpu_type: str, within: int) -> Fit | None:
+    """The fullest GPU that has room for the share."""
+    within &= ledger.open_to(request) & ledger.cluster.suitable(request).get(gpu_type, 0)
+    return cheapest(
+        Fit(
+            (1, 1, room.free_of(gpu.uuid, request.team), *_cost(request, offer, 1)),
+            [(offer, 1)],
+        )
+        for room in ledger.each(within)
+        if room.has_cpus_and_memory(request, 1)
+        for gpu in room.open_to(request)
+        if gpu_type in (gpu.type, ANY)
+        for offer in [Offer(room, [gpu], 1)]
+    )
 
 
 def _on_one_node(

@@ -2,91 +2,10 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from functools import lru_cache
 
-from scheduler.model import ALL_CPUS, Gpu, Node, Outside, Request, Run, Slot, Slots, Snapshot
+from scheduler.model import Gpu, Request, Run, Slots, Snapshot
 from scheduler.placement.cluster import ANY, EVERYWHERE, Cluster, index
-
-LEAST_CPUS = 1
-LEAST_MEMORY_MIB = 1024
-SET_ASIDE = 16  # 1/16 of CPUs and memory goes with no GPU, so a full node still takes CPU jobs
-
-
-@lru_cache(maxsize=4096)
-def _share(cpus: int, memory_mib: int, of: int, gpus: int) -> tuple[int, int]:
-    cpus -= cpus // SET_ASIDE
-    memory_mib -= memory_mib // SET_ASIDE // 1024 * 1024
-    return max(LEAST_CPUS, cpus * gpus // of), max(LEAST_MEMORY_MIB, memory_mib * gpus // of)
-
-
-@dataclass(slots=True)
-class Room:
-    """The free part of one node. Ledgers share rooms, so one is replaced and never changed."""
-
-    node: Node
-    gpus: list[Gpu]
-    cpus: int
-    memory_mib: int
-
-    def share(self, gpus: int) -> tuple[int, int]:
-        """The CPUs and memory that go with this many of the node's GPUs."""
-        node = self.node
-        return _share(node.cpus, node.memory_mib, len(node.gpus) or 1, gpus)
-
-    def least(self, request: Request, gpus: int) -> tuple[int, int]:
-        """The CPUs and memory without which the request cannot start here.
-
-        A default may shrink to half its share, or one small CPU job would strand a GPU.
-        """
-        if request.cpus == ALL_CPUS:
-            return self._whole(request)
-        cpus, memory_mib = self.share(gpus)
-        return (
-            max(LEAST_CPUS, cpus // 2) if request.cpus is None else request.cpus,
-            max(LEAST_MEMORY_MIB, memory_mib // 2)
-            if request.memory_mib is None
-            else request.memory_mib,
-        )
-
-    def grant(self, request: Request, gpus: int) -> tuple[int, int]:
-        """The CPUs and memory that the request gets here."""
-        if request.cpus == ALL_CPUS:
-            return self._whole(request)
-        cpus, memory_mib = self.share(gpus)
-        return (
-            min(cpus, self.cpus) if request.cpus is None else request.cpus,
-            min(memory_mib, self.memory_mib) if request.memory_mib is None else request.memory_mib,
-        )
-
-    def _whole(self, request: Request) -> tuple[int, int]:
-        return self.node.cpus, max(self.node.memory_mib, request.memory_mib or 0)
-
-    def has_cpus_and_memory(self, request: Request, gpus: int) -> bool:
-        cpus, memory_mib = self.least(request, gpus)
-        return cpus <= self.cpus and memory_mib <= self.memory_mib
-
-    def usable_gpus(self, request: Request, gpus: int) -> int:
-        """For how many of `gpus` the free CPUs and memory are enough."""
-        while gpus and not self.has_cpus_and_memory(request, gpus):
-            gpus -= 1
-        return gpus
-
-    def part_of(self, slot: Slot) -> Slot:
-        """As much of the slot as is free."""
-        gpus = tuple(gpu.uuid for gpu in self.gpus if gpu.uuid in slot.gpus)
-        host = min(slot.cpus, self.cpus), min(slot.memory_mib, self.memory_mib)
-        return Slot(slot.node, gpus, max(host[0], 0), max(host[1], 0))
-
-
-def _left(node: Node, held: Iterable[Slot]) -> Room:
-    cpus, memory_mib, taken = node.cpus, node.memory_mib, set[str]()
-    holders: Iterable[Slot | Outside] = [*held, node.outside] if node.outside else held
-    for holder in holders:
-        taken.update(holder.gpus)
-        cpus, memory_mib = cpus - holder.cpus, memory_mib - holder.memory_mib
-    gpus = [gpu for gpu in node.gpus if gpu.uuid not in taken and gpu.in_service]
-    return Room(node, gpus, cpus, memory_mib)
+from scheduler.placement.room import Room as Room
 
 
 class Ledger:
@@ -95,9 +14,10 @@ class Ledger:
         self.free_gpus = dict.fromkeys(cluster.types, 0)
         # with_free[type][n] is the mask of the nodes with exactly n free GPUs of that type.
         self.with_free = {kind: [0] * (cluster.widest + 1) for kind in cluster.types}
+        # By type, the nodes with a shared GPU that is not full. The two above count whole GPUs.
+        self.with_part = dict.fromkeys(cluster.types, 0)
         for room in rooms.values():
-            if room.gpus:
-                self._count(room, 1)
+            self._count(room, 1)
 
     @classmethod
     def installed(cls, cluster: Cluster) -> "Ledger":
@@ -115,7 +35,8 @@ class Ledger:
         for run in runs:
             for slot in run.slots:
                 held[slot.node].append(slot)
-        return cls(cluster, {n.name: _left(n, held.get(n.name, ())) for n in nodes if n.online})
+        rooms = {n.name: Room.beside(n, held.get(n.name, ())) for n in nodes if n.online}
+        return cls(cluster, rooms)
 
     @classmethod
     def free(cls, snapshot: Snapshot) -> "Ledger":
@@ -126,13 +47,14 @@ class Ledger:
         other.cluster = self.cluster
         other.rooms, other.free_gpus = self.rooms.copy(), self.free_gpus.copy()
         other.with_free = {kind: masks[:] for kind, masks in self.with_free.items()}
+        other.with_part = self.with_part.copy()
         return other
 
     def reset(self, name: str, runs: Iterable[Run]) -> None:
         """Make these the only runs on this node."""
         if room := self.rooms.get(name):
             held = [slot for run in runs for slot in run.slots if slot.node == name]
-            self._replace(room, _left(room.node, held))
+            self._replace(room, Room.beside(room.node, held))
 
     def each(self, mask: int) -> Iterator[Room]:
         return (room for node in self.cluster.each(mask) if (room := self.rooms.get(node.name)))
@@ -141,54 +63,58 @@ class Ledger:
         return sum(self.with_free[gpu_type][gpus:])
 
     def open_to(self, request: Request) -> int:
-        """The nodes with a free GPU of a type that suits the request."""
+        """The nodes with a free GPU, or for a share a part of one, of a type that suits it."""
         nodes = 0
         for kind, mask in self.cluster.suitable(request).items():
             if kind and self.free_gpus[kind]:
                 nodes |= sum(self.with_free[kind]) & mask
+            if kind and self.with_part[kind] and request.is_shared:
+                nodes |= self.with_part[kind] & mask
         return nodes
+
+    def may_hold(self, request: Request, gpu_type: str, gpus: int) -> bool:
+        """A quick test: if not, the request certainly finds too few GPUs of this type."""
+        if gpus <= self.free_gpus[gpu_type]:
+            return True
+        return bool(self.with_part[gpu_type]) and request.is_shared
+
+    def has_free_gpu(self) -> bool:
+        """Whether any GPU, or any part of one, is free."""
+        return any(self.free_gpus.values()) or any(self.with_part.values())
 
     def serving(self, request: Request) -> list[Room]:
         return list(self.each(self.cluster.suitable(request)[ANY]))
 
     def acceptable(self, request: Request) -> list[Gpu]:
         rooms = self.each(self.open_to(request))
-        return [gpu for room in rooms for gpu in room.gpus if request.accepts(gpu)]
+        return [gpu for room in rooms for gpu in room.open_to(request)]
 
     def holds(self, slots: Slots) -> bool:
         """Whether all of these slots are free."""
-        for slot in slots:
-            room = self.rooms.get(slot.node)
-            if room is None or slot.cpus > room.cpus or slot.memory_mib > room.memory_mib:
-                return False
-            if sum([gpu.uuid in slot.gpus for gpu in room.gpus]) != len(slot.gpus):
-                return False
-        return True
+        return all((room := self.rooms.get(slot.node)) and room.holds(slot) for slot in slots)
 
     def take(self, slots: Slots) -> None:
         for slot in slots:
             if room := self.rooms.get(slot.node):
-                gpus = [gpu for gpu in room.gpus if gpu.uuid not in slot.gpus]
-                host = room.cpus - slot.cpus, room.memory_mib - slot.memory_mib
-                self._replace(room, Room(room.node, gpus, *host))
+                self._replace(room, room.taking(slot))
 
     def give(self, slots: Slots) -> None:
         for slot in slots:
             if room := self.rooms.get(slot.node):
-                free = {gpu.uuid for gpu in room.gpus}.union(slot.gpus)
-                gpus = [gpu for gpu in room.node.gpus if gpu.uuid in free and gpu.in_service]
-                host = room.cpus + slot.cpus, room.memory_mib + slot.memory_mib
-                self._replace(room, Room(room.node, gpus, *host))
+                self._replace(room, room.giving(slot))
 
     def _replace(self, old: Room, new: Room) -> None:
         self.rooms[old.node.name] = new
-        if old.gpus:
-            self._count(old, -1)
-        if new.gpus:
-            self._count(new, 1)
+        self._count(old, -1)
+        self._count(new, 1)
 
     def _count(self, room: Room, sign: int) -> None:
         name, gpus = room.node.name, room.gpus
+        if room.shared:
+            for kind in {card.gpu.type for card in room.shared.values() if card.free}:
+                self.with_part[kind] ^= self.cluster.bit[name]
+        if not gpus:
+            return
         counts: Iterable[tuple[str, int]] = [(gpus[0].type, len(gpus))]
         if name in self.cluster.mixed:
             counts = Counter([gpu.type for gpu in gpus]).items()
