@@ -44,7 +44,22 @@ class Fields(TypedDict, total=False):
     origin: Origin
 
     gpus: Annotated[
-        int | Sequence[int], Flag("-g --gpus", "GPUs in all.  [1]", units.parse_counts, "N[,N...]")
+        float | Sequence[int],
+        Flag(
+            "-g --gpus",
+            "GPUs in all, or a share of one, as 0.25.  [1]",
+            units.parse_counts,
+            "N[,N...]",
+        ),
+    ]
+    shared_gpu_memory_gib: Annotated[
+        float | None,
+        Flag(
+            "--shared-gpu-memory",
+            "Instead of whole GPUs: this much of one, as 10G.",
+            flags.gibibytes,
+            "SIZE",
+        ),
     ]
     gpu_types: Annotated[
         Sequence[str],

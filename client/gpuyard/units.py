@@ -65,11 +65,15 @@ def parse_memory(text: str) -> int:
     return math.ceil(float(match[1]) * (1 << 10 * "mgt".index(match[2])))
 
 
-def parse_counts(text: str) -> int | list[int]:
-    """One count, or several acceptable ones."""
+def parse_counts(text: str) -> int | float | list[int]:
+    """One count, several acceptable ones, or a share of one GPU."""
+    if re.fullmatch(r"[0-9]{0,9}\.[0-9]{1,20}", text.strip()):
+        return int(number) if (number := float(text)).is_integer() else number
+    if re.fullmatch(r"0,[0-9]*5", text.strip()):
+        raise ValueError("Write a share with a point, as 0.25, or a choice with a space, as 0, 5.")
     parts = re.split(r"\s*[,;/]\s*|\s+", text.strip())
     if not all(re.fullmatch(r"[0-9]{1,9}", part) for part in parts):
-        raise ValueError("Write a whole number, or several such as 4, 8.")
+        raise ValueError("Write a whole number, several such as 4, 8, or one share such as 0.25.")
     return int(parts[0]) if len(parts) == 1 else [int(part) for part in parts]
 
 

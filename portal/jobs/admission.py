@@ -8,7 +8,7 @@ from rest_framework.serializers import ValidationError
 from agents.protocol import messages as protocol
 from portal.cluster import queries as inventory
 from portal.cluster.models import Node
-from portal.jobs import backend_admission, srun_lines, unsafe_toolkit
+from portal.jobs import backend_admission, gpu_shares, srun_lines, unsafe_toolkit
 from portal.jobs.models import Job
 from portal.jobs.sbatch.real_slurm import ForSlurm
 from portal.jobs.sbatch.translate import Translation
@@ -31,6 +31,7 @@ def features_needed(
         protocol.PRELUDES: values.get("setup") or (script and script.needs_prelude),
         protocol.LEASES: values.get("lease_s"),
         protocol.SECRETS: values.get("secrets"),
+        protocol.GPU_SHARES: gpu_shares.is_asked(values),
     }
     for_slurm = script.for_slurm if script else ForSlurm()
     return [

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gpuyard import lists
+from gpuyard import lists, units
 from portal.jobs.sbatch import values
 
 
@@ -85,7 +85,15 @@ def write_grid(points: Mapping[str, Sequence[object]]) -> str:
     return "\n".join(f"{k} = {lists.format_values([*map(str, row)])}" for k, row in points.items())
 
 
-def write_counts(counts: int | Sequence[int]) -> str:
+def read_gibibytes(text: str) -> float:
+    """A bare number is GiB, as the label says."""
+    try:
+        return float(text)
+    except ValueError:
+        return units.parse_memory(text) / 1024
+
+
+def write_counts(counts: float | Sequence[int]) -> str:
     return ", ".join(map(str, counts if isinstance(counts, list) else [counts]))
 
 

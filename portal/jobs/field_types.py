@@ -1,6 +1,7 @@
 """The types that a job's fields have. Each checks one value, without regard to the others."""
 
 import json
+import math
 import re
 import shlex
 from collections.abc import Callable, Mapping
@@ -23,6 +24,7 @@ from portal.jobs.declaration import Declared, FieldType, Input, RestField, Secti
 from portal.jobs.sbatch.script import SBATCH
 from portal.jobs.sbatch.values import parse_array
 from portal.people.models import MAX_GPUS
+from scheduler.gpu_shares import WHOLE_GPU, as_gpus
 
 MAX_SCRIPT_BYTES = 1 << 20
 MAX_TEXT_BYTES = 100 << 10  # Linux passes at most 128 KiB in one argument
@@ -48,22 +50,44 @@ class Text(serializers.CharField):
 
 
 _COUNT = {"type": "integer", "minimum": 0, "maximum": MAX_GPUS}
+_SHARE = {"type": "number", "minimum": 0.001, "maximum": 0.999}
 
 
-@extend_schema_field({"oneOf": [_COUNT, {"type": "array", "items": _COUNT, "minItems": 1}]})
+@extend_schema_field({"oneOf": [_COUNT, _SHARE, {"type": "array", "items": _COUNT, "minItems": 1}]})
 class GpuCounts(RestField):
+    """Only a share is stored as a float."""
+
     def to_internal_value(self, data: Any) -> Any:
-        counts = data if isinstance(data, list) else [data]
-        if not 0 < len(counts) <= 16 or not all(
-            type(n) is int and 0 <= n <= MAX_GPUS for n in counts
+        given = data if isinstance(data, list) else [data]
+        if not 0 < len(given) <= 16 or not all(
+            type(n) in (int, float) and 0 <= n <= MAX_GPUS for n in given
         ):
             raise ValidationError(
-                f"Give a whole number from 0 to {MAX_GPUS:,}, or a list of up to 16 of them."
+                f"Give a whole number from 0 to {MAX_GPUS:,}, a list of up to 16 of them, "
+                "or a share of one GPU such as 0.25."
             )
-        return data
+        counts = [int(n) for n in given]
+        if counts == given:
+            return counts if isinstance(data, list) else counts[0]
+        if isinstance(data, list):
+            raise ValidationError("A list is of whole numbers. Give a share alone, as 0.25.")
+        return _clean_share(data)
 
     def to_representation(self, value: Any) -> Any:
         return value
+
+
+def _clean_share(gpus: float) -> float:
+    if gpus > 1:
+        whole = int(gpus)
+        raise ValidationError(
+            f"A share is less than one GPU, so {gpus} cannot be. Ask for {whole} or {whole + 1}."
+        )
+    thousandths = round(gpus * WHOLE_GPU)
+    # A program's own arithmetic may be off in the last digit, as in 0.1 + 0.2.
+    if not math.isclose(thousandths, gpus * WHOLE_GPU):
+        raise ValidationError("Give a share in thousandths, from 0.001 to 0.999, such as 0.333.")
+    return as_gpus(thousandths)
 
 
 @extend_schema_field({"oneOf": [{"type": "string"}, {"type": "number"}, {"type": "boolean"}]})
@@ -204,6 +228,12 @@ def _clean_number(value: float | None) -> float | None:
     return value
 
 
+def _clean_shared_memory(gib: float | None) -> float | None:
+    if _clean_number(gib) is not None and (gib or 0) * 1024 < 1:
+        raise ValidationError("Ask for at least 1 MiB, or leave this out.")
+    return gib
+
+
 def _clean_signal(name: str | None) -> str | None:
     name = (name or "").strip().upper().removeprefix("SIG")
     if name and name not in SIGNALS:
@@ -334,6 +364,9 @@ SECRET_NAMES = FieldType(
     _names(MAX_SECRETS, 100), _clean_secrets, lambda text: text.replace(",", " ").split(), ", ".join
 )
 GPU_COUNTS = FieldType(GpuCounts, read=units.parse_counts, write=field_text.write_counts)
+SHARED_MEMORY = FieldType(
+    number(0, 100_000).rest, _clean_shared_memory, field_text.read_gibibytes, "{:.15g}".format
+)
 GPU_TYPES = FieldType(
     _names(64, 128), lambda names: list(dict.fromkeys(map(str.lower, names))), control=_TICKS
 )

@@ -8,6 +8,7 @@ The client's `gpuyard.fields` lists them again, and a test compares the two.
 
 import hashlib
 import json
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,6 +20,7 @@ from portal.jobs import field_types as types
 from portal.jobs import variables
 from portal.jobs.declaration import Input, RestField, Section, SeenBy, declare, declared_in
 from portal.jobs.sbatch.batch import Batch
+from scheduler.gpu_shares import WHOLE_GPU
 from scheduler.model import ALL_CPUS, Request
 
 
@@ -86,11 +88,11 @@ class Columns:
 class Resources:
     """The stored half that every member sees."""
 
-    gpus: int | list[int] = declare(
+    gpus: int | float | list[int] = declare(
         1,
         types.GPU_COUNTS,
-        "The job's total, or a list of acceptable totals.",
-        Input(Section.MAIN, 3, "GPUs", "1", hint="The total, or a choice such as 4, 8."),
+        "The job's total, a list of acceptable totals, or a share of one GPU such as 0.25.",
+        Input(Section.MAIN, 3, "GPUs", "1", hint="Such as 2, a choice of 4, 8, or a share: 0.25."),
     )
     nodes: int | None = declare(
         None,
@@ -115,6 +117,12 @@ class Resources:
         types.number(0, 100_000),
         "On each GPU. A card up to 7% short counts, so 24 matches an A10G, which has 22.5.",
         Input(Section.MAIN, 3, "GPU memory, at least (GiB)", hint=""),
+    )
+    shared_gpu_memory_gib: float | None = declare(
+        None,
+        types.SHARED_MEMORY,
+        "Instead of whole GPUs: this much memory on one GPU, which other jobs may share.",
+        Input(Section.MAIN, 3, "Or a share, in GiB", hint="Of one GPU's memory."),
     )
     cpus: int | None = declare(
         None,
@@ -281,7 +289,23 @@ class Resources:
 
     @property
     def gpu_counts(self) -> tuple[int, ...]:
-        return (self.gpus,) if isinstance(self.gpus, int) else tuple(sorted(set(self.gpus)))
+        """How many cards it would run on. For a share, that is one."""
+        if isinstance(self.gpus, list):
+            return tuple(sorted(set(self.gpus)))
+        return (math.ceil(self.gpus),)
+
+    @property
+    def share(self) -> int:
+        """Thousandths of one GPU. 0 if it asks for whole ones, or for a share by its memory."""
+        return round(self.gpus * WHOLE_GPU) if isinstance(self.gpus, float) else 0
+
+    @property
+    def share_memory_mib(self) -> int:
+        return math.ceil((self.shared_gpu_memory_gib or 0) * 1024)
+
+    @property
+    def is_shared(self) -> bool:
+        return bool(self.share or self.shared_gpu_memory_gib)
 
     @property
     def precedence(self) -> int:
@@ -306,6 +330,8 @@ class Resources:
             only_nodes=frozenset(self.files_on or self.only_nodes),
             excluded_nodes=frozenset(self.excluded_nodes),
             features=frozenset(self.features),
+            share=self.share,
+            share_memory_mib=self.share_memory_mib,
         )
 
 

@@ -14,6 +14,7 @@ from portal.jobs import (
     access,
     admission,
     dependencies,
+    gpu_shares,
     interactive,
     limits,
     saving,
@@ -85,6 +86,7 @@ def _checked_job(
     secrets.check(user, team, values)
     nodes = inventory.recent_nodes()
     resources = _resources(user, team, values, script, nodes)
+    gpu_shares.check(resources)
     payload = Payload(
         **stored_in(Payload, values),
         stored_origin=origin,

@@ -20,7 +20,8 @@ SBATCH = re.compile(r"(?:^|[\r\n])[ \t]*#SBATCH\b")
 
 # `gpuyard shell` and `gpuyard tool` choose the command themselves, and take only these.
 ALLOCATION = (
-    *("gpus", "gpu_types", "min_gpu_memory_gib", "nodes", "cpus", "memory_mib", "time_limit_s"),
+    *("gpus", "shared_gpu_memory_gib", "gpu_types", "min_gpu_memory_gib"),
+    *("nodes", "cpus", "memory_mib", "time_limit_s"),
     *("name", "team", "workdir", "env", "setup", "only_nodes", "excluded_nodes", "image"),
 )
 # Flags that are no field of their own, by the field that they go with.

@@ -67,6 +67,7 @@ SWEEP = {
 }
 SESSION = {
     "name": ("--name board", "board"),
+    "shared_gpu_memory_gib": ("--shared-gpu-memory 1536M", 1.5),
     "image": ("--image ubuntu:24.04", "ubuntu:24.04"),
     "snapshot": ("--snapshot", ANY),
     "outputs": ("--output 'a.pt, b c.pt'", ["a.pt", "b c.pt"]),
