@@ -10,7 +10,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from agents.node import container_orders, listeners, network, portal_access
+from agents.node import (
+    container_orders,
+    gpu_shares,
+    listeners,
+    network,
+    portal_access,
+    simulated_use,
+)
 from agents.node.container_gpus import Toolkit
 from agents.node.devices.base import Reading
 from agents.protocol import (
@@ -111,6 +118,8 @@ def order_for(
         env |= training.variables(launch.saving.name, workdir, launch.signal)
     if launch.gpu_memory_mib is not None:
         env[GPU_MEMORY_VARIABLE] = str(launch.gpu_memory_mib)
+    if rules.simulated and launch.gpus:
+        env[simulated_use.FILE_VARIABLE] = f"{scratch}/{simulated_use.FILE_NAME}"
     if launch.web_tool:
         env["GPUYARD_WEB_SOCKET"] = f"{scratch}/{listeners.WEB_SOCKET}"
     if launch.batch or portal_access.names_a_command(launch):
@@ -137,6 +146,7 @@ def order_for(
         scratch=scratch,
         gpus=list(launch.gpus),
         gpu_memory_mib=launch.gpu_memory_mib,
+        gpu_limit_command=_gpu_limit_command(launch, rules, reading, container.get("runtime")),
         hidden_minors=hidden or [],
         cgroup_parents=dict(rules.cgroup_parents),
         signal=launch.signal,
@@ -157,6 +167,16 @@ def order_for(
         is_leased=launch.is_leased,
         meters_cpu=launch.meters_cpu,
     )
+
+
+def _gpu_limit_command(
+    launch: Launch, rules: Rules, reading: Reading, runtime: str | None
+) -> list[str]:
+    """Docker's containers are not in the job's cgroup."""
+    if not launch.gpu_memory_mib or rules.simulated or runtime == "docker":
+        return []
+    device = next(device for device in reading.devices if device.uuid in launch.gpus)
+    return gpu_shares.limit_command(device, launch.gpu_memory_mib, rules.cgroup_parents)
 
 
 def _scratch_parent(launch: Launch) -> str:
@@ -194,6 +214,7 @@ def _defaults(launch: Launch) -> dict[str, str]:
         "OMP_NUM_THREADS": str(max(min(launch.cpus, os.cpu_count() or 1) // processes, 1)),
         **peers,
         **for_torchrun,
+        **(gpu_shares.FRAMEWORK_DEFAULTS if launch.gpu_memory_mib else {}),
         **(_ON_ONE_MACHINE if _share_a_machine(launch) else {}),
     }
 

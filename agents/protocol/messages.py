@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from agents.protocol.worker import Cause, SignalScope, SignalTarget
+from agents.protocol.worker import Cause, KeptBy, SignalScope, SignalTarget
 
 VERSION = 1
 SOCKET_PATH = "/ws/agent/"
@@ -54,6 +54,8 @@ FEATURES = (
     CONTINUATIONS,
     SIGNALS,
 )
+# Among what a node enforces: the means that keep a job within its share of a GPU.
+SHARES_BY_DRIVER, SHARES_BY_WATCHDOG = "shares_by_driver", "shares_by_watchdog"
 HEARTBEAT_S = 2.0
 MAX_MESSAGE_BYTES = 8 << 20
 RENDEZVOUS_PORTS = range(20_000, 30_000)
@@ -94,6 +96,7 @@ class Device(Message):
     minor: Count | None = None  # of /dev/nvidiaN
     parent_uuid: Word = ""  # the card that a MIG instance is part of
     link_group: Word = ""
+    is_exclusive: bool = False  # its compute mode admits one process at a time
     not_ready: Text = ""  # why it must get no new job for now. One that is on it runs on
 
 
@@ -101,6 +104,7 @@ class GpuProcess(Message):
     pid: Count
     account: Word = ""
     memory_mib: Count | None = None
+    utilization: float | None = None  # its part of the whole card's, in percent
     name: Word = ""
     is_outside: bool = False  # known not to belong to a job
 
@@ -124,6 +128,13 @@ class Sample(Message):
     ecc_errors: Offset | None = None  # uncorrected, since the driver was loaded
     throttled: bool | None = None  # by the hardware, for heat or power
     needs_reset: bool | None = None  # or a reboot, by the driver's own word
+
+
+class ShareUse(Message):
+    """What a worker's own processes use of a GPU that it shares. None is "unknown"."""
+
+    utilization: float | None = None  # in percent of the whole card
+    memory_used_mib: float | None = None
 
 
 class Inventory(Message):
@@ -160,6 +171,8 @@ class WorkerReport(Message):
     time_limit_s: Count | None = None  # the one that it keeps, if it can be told another
     files_remarks: Text = ""
     files_left_in: Text = ""  # the snapshot's folder, if not all that it wrote came back
+    share_kept_by: KeptBy = ""
+    over_share_mib: Count | None = None  # what it used, if the watchdog stopped it
 
 
 class Progress(Message):
@@ -188,6 +201,7 @@ class Report(Message):
     slurm_minors: Annotated[tuple[Count, ...], Field(max_length=256)] = ()
     workers: tuple[WorkerReport, ...] = ()
     samples: dict[Word, Sample] | None = None
+    shares: dict[Key, ShareUse] = Field(default_factory=dict)  # with the samples
     logs: tuple[LogChunk, ...] = ()
     outputs: tuple[LogChunk, ...] = ()
     progress: dict[Key, Progress] = Field(default_factory=dict)

@@ -6,6 +6,7 @@ import fcntl
 import os
 import pwd
 import resource
+import stat
 from pathlib import Path
 
 
@@ -39,3 +40,16 @@ def allow_many_files() -> None:
     """Each simulated node and each stream keeps a few open, in the agent and in the server."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
+
+
+def read_untrusted(path: Path, most_bytes: int) -> bytes:
+    """The start of a job's file. Nothing if it is missing, a link, or no plain file."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        try:
+            is_plain = stat.S_ISREG(os.fstat(descriptor).st_mode)
+            return os.read(descriptor, most_bytes) if is_plain else b""
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return b""

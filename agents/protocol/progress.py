@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import json
-import os
 import re
-import stat
 from collections import deque
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +13,7 @@ from typing import NamedTuple
 from agents.protocol.completion import EPOCH_OF, Completion
 from agents.protocol.logs import Log
 from agents.protocol.messages import Progress
+from agents.protocol.os_helpers import read_untrusted
 
 FILE_NAME = "progress"  # in the worker's scratch folder
 TAIL_BYTES = 16_384
@@ -156,13 +155,7 @@ def _takes_s(progress: Progress) -> float:
 
 def _reported(path: Path) -> Progress | None:
     """The job owns the file, so it may be anything: only numbers are taken from it."""
-    try:
-        with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-                return None
-            return parse_report(file.read(512))
-    except OSError:
-        return None
+    return parse_report(read_untrusted(path, 512))
 
 
 def parse_report(text: str | bytes) -> Progress | None:

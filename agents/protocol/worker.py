@@ -16,6 +16,9 @@ Cause = Literal[
     "lease",
 ]
 
+# The strongest means that keeps a worker within its share of a GPU. Blank for whole GPUs.
+KeptBy = Literal["", "driver", "watchdog"]
+
 SignalTarget = Literal["handlers", "main", "all"]
 
 # Who gets a signal that a person sends: the tasks of srun, the first process, or all.

@@ -2,8 +2,8 @@
 
 import os
 import subprocess
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from agents.supervisor import device_filter, scopes
@@ -18,6 +18,9 @@ CONTROLLERS = {
     "cpuset": "cpuset",
     "gpus": "devices",
 }
+# NVIDIA's driver tells cgroups apart by one of these.
+GPU_MEMORY_CONTROLLERS = ("dmem", "misc")
+LIMIT_GPU_WITHIN_S = 30
 
 
 class Cgroup:
@@ -30,10 +33,10 @@ class Cgroup:
             for what, parent in parents.items()
         }
 
-    def start_scope(self) -> None:
+    def start_scope(self, pid: int) -> None:
         """The supervisor moves into it. That comes first, where the node has systemd."""
         if self._has_scope:
-            scopes.start(self._key, os.getpid())
+            scopes.start(self._key, pid)
 
     def create(
         self, cpus: int, memory_mib: int, hidden_minors: Sequence[int], cpuset: Sequence[int] = ()
@@ -50,6 +53,23 @@ class Cgroup:
                 _pin(folder, cpuset)
             elif what == "gpus":
                 _hide_gpus(folder, hidden_minors)
+
+    def limit_gpu_memory(self, command: Sequence[str]) -> bool:
+        """Whether the command, given our folder, got the driver to limit it."""
+        folder = self.folders["processes"]
+        try:
+            for parent in filter(_is_v2, reversed(folder.parents)):
+                for controller in GPU_MEMORY_CONTROLLERS:
+                    _enable(parent, controller)
+            nothing = subprocess.DEVNULL
+            child = subprocess.Popen([*command, str(folder)], stdin=nothing, stderr=nothing)
+        except OSError:
+            return False
+        try:
+            return child.wait(LIMIT_GPU_WITHIN_S) == 0
+        except subprocess.TimeoutExpired:
+            child.kill()  # with no wait: one that is stuck in the driver ignores it
+            return False
 
     def join(self) -> None:
         for folder in set(self.folders.values()):
@@ -86,12 +106,29 @@ class Cgroup:
 
 def probe() -> dict[str, str]:
     """Where each thing can be enforced, found by trying it on an empty cgroup."""
-    key = f"probe-{os.getpid()}-{os.urandom(4).hex()}"
+    key = _trial_key()
     if os.geteuid() == 0 and scopes.are_available():
         with suppress(OSError), subprocess.Popen("cat", stdin=subprocess.PIPE) as stand_in:
             scopes.start(key, stand_in.pid)
             return _try_each(key, lambda _: [scopes.SLICE])
     return _try_each(key, candidates)
+
+
+@contextmanager
+def empty(parent: str) -> Iterator[Cgroup]:
+    """One like a job's, to try something on."""
+    trial = Cgroup(_trial_key(), {"processes": parent})
+    with subprocess.Popen("cat", stdin=subprocess.PIPE) as stand_in:
+        trial.start_scope(stand_in.pid)
+        try:
+            trial.create(cpus=1, memory_mib=1024, hidden_minors=[])
+            yield trial
+        finally:
+            trial.remove()
+
+
+def _trial_key() -> str:
+    return f"probe-{os.getpid()}-{os.urandom(4).hex()}"
 
 
 def _try_each(key: str, places: Callable[[str], list[Path]]) -> dict[str, str]:

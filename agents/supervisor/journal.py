@@ -17,7 +17,7 @@ from typing import Any
 
 from agents.protocol.logs import Log
 from agents.protocol.os_helpers import sync_path, try_lock
-from agents.protocol.worker import Cause, SignalTarget
+from agents.protocol.worker import Cause, KeptBy, SignalTarget
 
 VERSION = 1
 SPARES = 6  # enough for a marker, a warning and each status of an ordinary life
@@ -53,6 +53,7 @@ class Order:
     umask: int = 0o022
     gpus: list[str] = field(default_factory=list)
     gpu_memory_mib: int | None = None  # what it may use, if it has a share of one GPU
+    gpu_limit_command: list[str] = field(default_factory=list)  # see node/gpu_shares.py
     hidden_minors: list[int] = field(default_factory=list)
     cpuset: list[int] = field(default_factory=list)  # without one, `cpus` is a quota
     cgroup_parents: dict[str, str] = field(default_factory=dict)
@@ -95,6 +96,8 @@ class Status:
     time_limit_s: float | None = None  # the one that the supervisor enforces
     files_remarks: str = ""
     files_left_in: str = ""
+    share_kept_by: KeptBy = ""
+    over_share_mib: int | None = None
 
 
 @dataclass(frozen=True)
@@ -191,6 +194,15 @@ class Record:
 
     def stop_requested(self) -> bool:
         return (self.folder / "stop").exists()
+
+    def request_stop_over_share(self, used_mib: int) -> None:
+        if self.over_share_mib() is None:
+            write_json(self.folder / "over-share.json", {"used_mib": used_mib}, self._spares())
+        wake_up(self.control)
+
+    def over_share_mib(self) -> int | None:
+        """The GPU memory that it used when the watchdog found it over its share."""
+        return read_json(self.folder / "over-share.json").get("used_mib")
 
     def warning_requested_s(self) -> float:
         return float(read_json(self.folder / "warn.json").get("seconds", 0))

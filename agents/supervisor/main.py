@@ -18,7 +18,7 @@ from functools import partial
 from pathlib import Path
 
 from agents.protocol.masking import Masker
-from agents.protocol.worker import EXITS, GPU_MEMORY_MESSAGES, Cause
+from agents.protocol.worker import EXITS, GPU_MEMORY_MESSAGES, Cause, KeptBy
 from agents.slurm_commands import job
 from agents.supervisor import (
     leases,
@@ -48,6 +48,7 @@ from agents.supervisor.warner import Warner
 
 FLUSH_S = 0.5  # after a normal exit, for the likes of `> >(tee log)` to finish
 KILL_EVERY_S = 0.05
+OVER_SHARE_GRACE_S = 1.0  # its neighbours may need that memory at any moment
 REQUEUE_POLL_S = 0.5
 REMOVE_WITHIN_S = 30
 METER_EVERY_S = 4
@@ -65,7 +66,7 @@ def supervise(lock: int, folder: Path) -> None:
     if not order or not record.mark_started(current_boot_id()):
         return
     try:
-        Cgroup(record.key, order.cgroup_parents).start_scope()
+        Cgroup(record.key, order.cgroup_parents).start_scope(os.getpid())
     except OSError as error:
         record.write_status(Status(ended_at=time.time(), cause="launch_error", detail=str(error)))
         return
@@ -135,6 +136,7 @@ class Supervisor:
             return False
         try:
             self._cgroup.create(order.cpus, order.memory_mib, order.hidden_minors, order.cpuset)
+            kept_by = self._limit_share()
             started_at = time.time()
             self._pid, self._output = launch(order, self._cgroup, self._record)
         except (LaunchError, OSError) as error:
@@ -142,8 +144,14 @@ class Supervisor:
             return False
         temporary_files.keep_from_ageing(order.container.get("holder", order.scratch))
         self._shells.open(self._record.folder)
-        self._save(Status(started_at=started_at, time_limit_s=order.time_limit_s))
+        self._save(Status(started_at, time_limit_s=order.time_limit_s, share_kept_by=kept_by))
         return True
+
+    def _limit_share(self) -> KeptBy:
+        if not self._order.gpu_memory_mib:
+            return ""
+        command = self._order.gpu_limit_command
+        return "driver" if command and self._cgroup.limit_gpu_memory(command) else "watchdog"
 
     def _watch(self) -> None:
         """Until the command exits or must stop."""
@@ -163,8 +171,8 @@ class Supervisor:
                 cause = "requeue"
             elif warner.trainers.have_saved() or self._wait_status is not None:
                 cause = self._why_it_left(deadline)
-            elif self._record.stop_requested():
-                cause = "stopped"
+            elif self._is_over_share() or self._record.stop_requested():
+                cause = "gpu_memory" if self._is_over_share() else "stopped"
             elif time.monotonic() >= deadline:
                 cause = "time_limit"
                 warner.let_save(self._order.save_s)
@@ -176,11 +184,13 @@ class Supervisor:
             else:
                 look_s = REQUEUE_POLL_S if self._order.batch or warner.has_warned else 5
                 self._pump(min(min(deadline, warn_at) - time.monotonic(), look_s, lease_s))
+        over_mib = self._record.over_share_mib() if cause == "gpu_memory" else None
         detail = {
             "lost": "The node shut down, or the job's supervisor was told to.",
             "requeue": "It was requeued with scontrol." * self._signals.is_requeued,
         }.get(cause, "")
         self._status = replace(self._status, ending_at=time.time(), cause=cause, detail=detail)
+        self._status = replace(self._status, over_share_mib=over_mib)
 
     def _why_it_left(self, deadline: float) -> Cause:
         if self._warner.trainers.have_saved():
@@ -226,7 +236,11 @@ class Supervisor:
             pids = self._pids()  # srun would pass it on to tasks that get it from us anyway
             sruns = processes.named(pids, job.SRUN) if self._order.batch else set()
             processes.signal_all(pids - sruns, number)
-        self._kill_after(self._order.grace_s)
+        grace_until = time.monotonic() + self._order.grace_s
+        while (left_s := grace_until - time.monotonic()) > OVER_SHARE_GRACE_S:
+            if self._is_over_share() or self._gone_within(min(left_s, 0.2)):
+                break
+        self._kill_after(min(left_s, OVER_SHARE_GRACE_S))
 
     def _kill_after(self, wait_s: float) -> None:
         pause_s = KILL_EVERY_S
@@ -236,7 +250,10 @@ class Supervisor:
             wait_s = pause_s = min(pause_s * 1.2, 5)
 
     def _is_hurried(self) -> bool:
-        return self._told_to_leave or self._record.stop_requested()
+        return self._told_to_leave or self._record.stop_requested() or self._is_over_share()
+
+    def _is_over_share(self) -> bool:
+        return bool(self._order.gpu_memory_mib and self._record.over_share_mib())
 
     def _pids(self) -> set[int]:
         """The job's. Docker's client is spared once there are some, as it carries their output."""

@@ -32,21 +32,27 @@ def descendants(ancestor: int) -> set[int]:
     return found
 
 
-def descends_from(pid: int, folder: Path) -> bool | None:
-    """Whether an ancestor supervises a worker in this folder. None if the process is not seen."""
+def worker_of(pid: int, folder: Path) -> str | None:
+    """The key of the worker in this folder that it descends from, or "". None if it is not seen.
+
+    The eldest counts, since a job's own command line may end in any folder's name.
+    """
+    key = ""
     try:
         while pid > 1:
             process = Path("/proc", str(pid))
             last_word = (process / "cmdline").read_bytes().rstrip(b"\0").rpartition(b"\0")[2]
-            if (
-                Path(os.fsdecode(last_word)).parent == folder
-                and process.stat().st_uid == os.geteuid()
-            ):
-                return True
+            named = Path(os.fsdecode(last_word))
+            if named.parent == folder and process.stat().st_uid == os.geteuid():
+                key = named.name
             pid = int((process / "stat").read_bytes().rpartition(b")")[2].split()[1])
     except (OSError, IndexError):
-        return None
-    return False
+        return key or None
+    return key
+
+
+def descends_from(pid: int, folder: Path) -> bool | None:
+    return None if (key := worker_of(pid, folder)) is None else bool(key)
 
 
 def marked(key: str, variable: str = WORKER_VARIABLE) -> set[int]:

@@ -5,6 +5,7 @@ import pytest
 
 from agents.node.devices.simulated import SimulatedBackend
 from agents.node.downloads import Downloads
+from agents.node.gpu_use import Owners
 from agents.node.orders import Rules
 from agents.node.workers import Workers
 from agents.protocol.messages import Assignment, Desired, Launch
@@ -54,6 +55,9 @@ class Node:
 
         folder = str(self.folder / key)
         return min(wait_for(named), key=lambda process: (process.create_time(), process.pid)).pid
+
+    def owners(self):
+        return Owners(self.folder, self.workers.live_orders())
 
     def report(self, key):
         return next(report for report in self.workers.reports() if report.key == key)

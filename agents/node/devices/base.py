@@ -4,12 +4,13 @@ from typing import Protocol
 from pydantic import Field
 
 from agents.node.devices.outcomes import Outcome
-from agents.protocol.messages import Device, Message, Sample
+from agents.protocol.messages import Device, Message, Sample, ShareUse
 
 
 class Reading(Message):
     devices: tuple[Device, ...] = ()
     samples: dict[str, Sample] = Field(default_factory=dict)  # by UUID
+    shares: dict[str, ShareUse] = Field(default_factory=dict)  # by worker; the watchdog adds them
     driver: str = ""
     problem: str = ""
     unsure_because: str = ""  # as in the inventory
@@ -25,7 +26,7 @@ class Backend(Protocol):
         """Return once `read` has something to say."""
 
     def read(self, busy: Mapping[str, str]) -> Reading:
-        """The latest reading, without blocking. `busy` names the worker on each GPU."""
+        """The latest reading, without blocking. `busy` names a worker on each GPU."""
 
     def let_go(self, is_wanted: bool) -> None:
         """Keep the driver closed, so that an admin can reset a GPU or change MIG."""

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import pwd
 import re
+import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import pynvml
 
-from agents.protocol.messages import Device, GpuProcess, Sample
+from agents.protocol.messages import HEARTBEAT_S, Device, GpuProcess, Sample
 
 ERRORS = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError, UnicodeDecodeError)
 NVSWITCH = "nvswitch"
@@ -54,6 +57,8 @@ def read_card(index: int) -> Card:
         index=index,
         pci_bus_id=_bus_id(pci) if pci else "",
         minor=_try(pynvml.nvmlDeviceGetMinorNumber, handle),
+        is_exclusive=_try(pynvml.nvmlDeviceGetComputeMode, handle)
+        == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
     )
     of_card = _of_whole_card(handle)
     mig_mode = _try(pynvml.nvmlDeviceGetMigMode, handle)
@@ -164,10 +169,24 @@ def _processes(handle: object) -> tuple[GpuProcess, ...] | None:
     if computing is None:
         return None
     rendering = _try(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or []
-    return tuple(map(_process, {each.pid: each for each in [*rendering, *computing]}.values()))
+    found = {each.pid: each for each in [*rendering, *computing]}
+    loads = _utilizations(handle) if found else {}
+    return tuple(
+        _process(each, loads.get(pid, 0) if loads else None) for pid, each in found.items()
+    )
 
 
-def _process(found: Any) -> GpuProcess:
+def _utilizations(handle: object) -> dict[int, float]:
+    """Of the processes that have computed since the last round. Empty if the driver names none."""
+    since_us = int((time.time() - HEARTBEAT_S) * 1e6)
+    loads = defaultdict(list)
+    for each in _try(pynvml.nvmlDeviceGetProcessUtilization, handle, since_us) or ():
+        if each.pid and each.smUtil <= 100:
+            loads[each.pid].append(each.smUtil)
+    return {pid: fmean(its) for pid, its in loads.items()}
+
+
+def _process(found: Any, utilization: float | None) -> GpuProcess:
     folder, account, name = Path("/proc", str(found.pid)), "", ""
     with suppress(OSError, KeyError):
         name = (folder / "comm").read_text(errors="replace").strip()
@@ -175,7 +194,11 @@ def _process(found: Any) -> GpuProcess:
         account = pwd.getpwuid(uid).pw_name
     used = found.usedGpuMemory
     return GpuProcess(
-        pid=found.pid, account=account, name=name, memory_mib=None if used is None else used >> 20
+        pid=found.pid,
+        account=account,
+        name=name,
+        memory_mib=None if used is None or used >> 20 >= 2**31 else used >> 20,
+        utilization=utilization,
     )
 
 

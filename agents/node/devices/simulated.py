@@ -1,6 +1,6 @@
 """GPUs that do not exist. A held one shows a made-up load, the same for the same worker.
 
-Trouble is rehearsed with a file in the agent's state folder: see docs/admins/health.md.
+Trouble is rehearsed with a file in the agent's state folder: see docs/admins/nodes.md.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import time
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
@@ -93,6 +94,16 @@ class SimulatedBackend:
         return {}, 0.0, f"{TROUBLE_FILE} is ignored: {why[:200]!r}."
 
 
+def at_load(load: float, memory_mib: float) -> dict[str, Any]:
+    """The figures of a sample, for a load from 0 to 1."""
+    return {
+        "utilization": round(100 * load),
+        "memory_used_mib": round(memory_mib),
+        "temperature_c": round(32 + 44 * load),
+        "power_w": round(IDLE_W + (FULL_W - IDLE_W) * load),
+    }
+
+
 def _sample(device: Device, worker: str | None, trouble: Trouble, since: float) -> Sample:
     load = filled = 0.0
     outsider = GpuProcess(pid=MADE_UP_PID, account=trouble.outsider, name="python", is_outside=True)
@@ -101,10 +112,7 @@ def _sample(device: Device, worker: str | None, trouble: Trouble, since: float) 
         level, filled = character.uniform(0.55, 0.92), character.uniform(0.3, 0.9)
         load = level + 0.07 * math.sin(time.time() / character.uniform(3, 9) + device.index)
     return Sample(
-        utilization=round(100 * load),
-        memory_used_mib=round(filled * (device.memory_mib or 0)),
-        temperature_c=round(32 + 44 * load),
-        power_w=round(IDLE_W + (FULL_W - IDLE_W) * load),
+        **at_load(load, filled * (device.memory_mib or 0)),
         processes=(outsider,) if trouble.outsider else (),
         xids=() if trouble.xid is None else (Xid(code=trouble.xid, at=since),),
         ecc_errors=trouble.ecc_errors,

@@ -16,6 +16,7 @@ from portal.jobs.models import GpuClaim, Job, Worker
 from portal.jobs.queries import workers_of
 from portal.jobs.sbatch import batch as slurm
 from portal.jobs.secrets import for_jobs
+from scheduler.gpu_shares import WHOLE_GPU, memory_of
 
 
 def assignment(worker: Worker, before: Assignment | None = None) -> Assignment:
@@ -46,7 +47,7 @@ def _launch(worker: Worker) -> Launch:
     if script := payload.batch:
         env = slurm.usual_variables(worker.node.name) | env | _slurm_variables(worker, gang, script)
         batch = _batch(worker, gang, script, env)
-    hosts = [member.node for member in gang]
+    hosts, gpus = [member.node for member in gang], _gpus(worker.pk)
     snapshot, is_later = (job.parent or job).snapshot, attempt.number > 1
     declared = () if worker.rank else payload.outputs
     try:
@@ -65,7 +66,8 @@ def _launch(worker: Worker) -> Launch:
         umask=payload.origin.get("umask", 0o022) & 0o077,
         workdir=payload.workdir or "",
         account=job.owner.unix_account,
-        gpus=tuple(_gpus(worker.pk)),
+        gpus=tuple(uuid for uuid, _, _ in gpus),
+        gpu_memory_mib=next((memory_of(s, mib or 0) for _, s, mib in gpus if s < WHOLE_GPU), None),
         cpus=worker.cpus,
         memory_mib=worker.memory_mib,
         time_limit_s=job.resources.time_limit_s,
@@ -116,8 +118,9 @@ def _whole_job(pk: int) -> QuerySet[Job]:
 
 
 @prepared
-def _gpus(worker: int) -> QuerySet[GpuClaim, str]:
-    return GpuClaim.objects.filter(worker=worker).values_list("gpu__uuid", flat=True)
+def _gpus(worker: int) -> QuerySet[GpuClaim, tuple[str, int, int | None]]:
+    claims = GpuClaim.objects.filter(worker=worker)
+    return claims.values_list("gpu__uuid", "share", "gpu__memory_mib")
 
 
 def _container(image: str) -> messages.Container:

@@ -10,6 +10,7 @@ from portal.cluster.models import Node
 from portal.core.prepared import prepared, update
 from portal.jobs.models import Attempt, Outcome
 from portal.monitoring.speeds.models import AttemptSpeed, Prediction
+from scheduler.gpu_shares import WHOLE_GPU
 from scheduler.learned_speeds import RUNS_KEPT
 from scheduler.model import Slots
 from scheduler.placement.cluster import Cluster
@@ -33,12 +34,16 @@ def predicted(workload: str, predictions: Iterable[Measurement]) -> None:
 def new_attempt_speed(
     attempt: Attempt, workload: str, slots: Slots, hosts: list[Node], cluster: Cluster
 ) -> AttemptSpeed:
-    """The unsaved row for an attempt that has just been placed."""
+    """The unsaved row for an attempt that has just been placed.
+
+    On a shared GPU its speed depends on its neighbours, so it stands for no workload or type.
+    """
     types = cluster.types_in(slots)
+    is_shared = any(slot.share < WHOLE_GPU for slot in slots)
     return AttemptSpeed(
         attempt=attempt,
-        workload=workload,
-        gpu_type=types[0] if len(set(types)) == 1 else "",
+        workload="" if is_shared else workload,
+        gpu_type=types[0] if len(set(types)) == 1 and not is_shared else "",
         gpus=len(types),
         tier=cluster.tier(slots),
         node=hosts[0] if len(hosts) == 1 else None,

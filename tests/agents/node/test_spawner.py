@@ -25,6 +25,6 @@ def test_a_supervisor_is_known_by_its_folder_however_long(node, tmp_path):
         key = each.start("sleep 600")
         wait_for(lambda each=each, key=key: each.report(key).started_at)
         (job,) = psutil.Process(each.supervisor(key)).children()
-        assert processes.descends_from(job.pid, each.folder)
+        assert processes.worker_of(job.pid, each.folder)
         each.stop(key)
         assert each.ended(key).cause == "stopped"

@@ -152,5 +152,5 @@ def test_a_process_on_a_gpu_is_an_outsider_unless_a_job_started_it(node):
     key = node.start("(setsid sleep 99 & echo $!); sleep 99")
     pids = int(wait_for(lambda: node.output(key))), os.getpid(), 2**22
     sample = Sample(processes=tuple(GpuProcess(pid=pid) for pid in pids))
-    marked = node.workers.mark_outsiders({"g": sample})["g"].processes
+    marked = node.owners().with_outsiders_marked(sample).processes
     assert [process.is_outside for process in marked] == [False, True, False]

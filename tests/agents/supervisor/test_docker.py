@@ -187,7 +187,7 @@ def test_signals_and_shells_reach_it_and_a_cancel_leaves_nothing(dock):
     wait_for(lambda: dock.pids(key) == pids)
 
     seen = Sample(processes=(GpuProcess(pid=min(pids)), GpuProcess(pid=os.getpid())))
-    marked = dock.node.workers.mark_outsiders({"gpu": seen})["gpu"].processes
+    marked = dock.node.owners().with_outsiders_marked(seen).processes
     assert [process.is_outside for process in marked] == [False, True]
 
     dock.node.want(messages.Assignment(key=key, stop=True, warn_for_s=1))
