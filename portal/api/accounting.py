@@ -9,7 +9,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from portal.api.conventions import caller
+from portal.api.conventions import GpusField, caller
 from portal.api.csv_downloads import as_csv
 from portal.core.validation import parameters
 from portal.monitoring.accounting import allowances, report, report_request
@@ -68,8 +68,8 @@ class BudgetSerializer(serializers.Serializer[Any]):
 class AllowanceSerializer(serializers.Serializer[Any]):
     kind = serializers.CharField(help_text="user or team.")
     name = serializers.CharField(source="holder")
-    held_gpus = serializers.IntegerField()
-    held_by_type = serializers.DictField(child=serializers.IntegerField())
+    held_gpus = GpusField()
+    held_by_type = serializers.DictField(child=GpusField())
     queued_jobs = serializers.IntegerField()
     guaranteed_gpus = serializers.IntegerField()
     max_gpus = serializers.IntegerField(source="holder.max_gpus", allow_null=True)

@@ -7,7 +7,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from portal.api.conventions import AdminsOnly, caller
+from portal.api.conventions import AdminsOnly, GpusField, caller
 from portal.jobs import former_members
 from portal.jobs.former_members import Leftovers
 from portal.people.models import User
@@ -17,7 +17,7 @@ class LeftoversSerializer(serializers.Serializer[Leftovers]):
     teams = serializers.ListField(child=serializers.CharField(), help_text="Of those jobs.")
     running = serializers.IntegerField()
     queued = serializers.IntegerField()
-    held_gpus = serializers.IntegerField()
+    held_gpus = GpusField()
 
 
 class CancelledLeftoversSerializer(serializers.Serializer[object]):

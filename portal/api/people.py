@@ -29,10 +29,10 @@ class HoldingSerializer(StrictSerializer):
     held_gpus = serializers.SerializerMethodField()
 
     @cached_property
-    def _held(self) -> dict[int, int]:
+    def _held(self) -> dict[int, float]:
         return queries.held_gpus(self.counted_by)
 
-    def get_held_gpus(self, holder: Team | User) -> int:
+    def get_held_gpus(self, holder: Team | User) -> float:
         return self._held[holder.pk]
 
 

@@ -4,7 +4,16 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from django.db.models import BooleanField, Count, Exists, ExpressionWrapper, OuterRef, Q, QuerySet
+from django.db.models import (
+    BooleanField,
+    Count,
+    Exists,
+    ExpressionWrapper,
+    OuterRef,
+    Q,
+    QuerySet,
+    Sum,
+)
 
 from portal.core.prepared import prepared
 from portal.core.wakeups import wake_scheduler
@@ -13,6 +22,7 @@ from portal.jobs.models import PLACED, GpuClaim, Hold, Job, State
 from portal.jobs.sweeps import IN_LINE, SUBMITTED
 from portal.people.models import Membership, User
 from scheduler import wording
+from scheduler.gpu_shares import as_gpus
 from scheduler.model import Reason
 
 DEACTIVATED, LEFT_TEAM = "owner_deactivated", "owner_left_team"
@@ -80,7 +90,7 @@ class Leftovers:
     teams: list[str]
     running: int
     queued: int
-    held_gpus: int
+    held_gpus: float
 
     @property
     def title(self) -> str:
@@ -104,7 +114,8 @@ def leftovers(user: User | None = None) -> list[Leftovers]:
     left = jobs().filter(is_sweep=False, cancel_requested_at=None).order_by()
     left = left.filter(owner=user) if user else left
     claims = GpuClaim.objects.filter(ended_at=None, worker__attempt__job__in=left).order_by()
-    gpus = dict(claims.values_list("worker__attempt__job__owner__username").annotate(Count("pk")))
+    shares = claims.values_list("worker__attempt__job__owner__username").annotate(Sum("share"))
+    gpus = {name: as_gpus(share) for name, share in shares}
     counts = Count("pk", filter=Q(state__in=PLACED)), Count("pk", filter=Q(state=State.QUEUED))
     rows = left.values_list("owner__username", "owner__is_active", "team__name")
     found: dict[str, Leftovers] = {}

@@ -1,6 +1,6 @@
 """Reading jobs, for pages, REST and reports."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 
 import django_filters
 from django.core.exceptions import ValidationError
-from django.db.models import Count, Exists, OuterRef, Prefetch, Q, QuerySet
+from django.db.models import Count, Exists, OuterRef, Prefetch, Q, QuerySet, Sum
 from django.db.models.functions import Coalesce
 from django.http import QueryDict
 from django_filters.utils import translate_validation
@@ -21,6 +21,7 @@ from portal.jobs import external_jobs
 from portal.jobs.models import Attempt, GpuClaim, Job, Outcome, State, Worker
 from portal.jobs.search import MOST_CHARACTERS, Search, validate_words
 from portal.people.models import User
+from scheduler.gpu_shares import as_gpus
 
 # Into lists: filling a related manager costs a query's building for each row.
 ATTEMPTS, _WORKERS, _CLAIMS = (
@@ -82,10 +83,11 @@ def _failed_at(worker: Worker) -> datetime | None:
     return None
 
 
-def held_gpus(by: str) -> Counter[int]:
-    """By the id of the job's "team" or "owner"."""
+def held_gpus(by: str) -> dict[int, float]:
+    """By the id of the job's "team" or "owner". Any other id gives 0."""
     claims = GpuClaim.objects.filter(ended_at=None).order_by()
-    return Counter(dict(claims.values_list(f"worker__attempt__job__{by}").annotate(Count("id"))))
+    shares = claims.values_list(f"worker__attempt__job__{by}").annotate(Sum("share"))
+    return defaultdict(int, {pk: as_gpus(share) for pk, share in shares})
 
 
 def queued_jobs(by: str) -> Counter[int]:

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from django.db.models import Sum
 from django.utils import timezone
 
 from portal.jobs import limits
@@ -10,6 +11,7 @@ from portal.jobs.models import GpuClaim
 from portal.monitoring.accounting import budgets, report
 from portal.monitoring.accounting.budgets import Budget
 from portal.people.models import Team, User
+from scheduler.gpu_shares import as_gpus
 
 
 @dataclass(frozen=True)
@@ -17,19 +19,23 @@ class Allowance:
     kind: str  # team or user
     holder: Team | User
     guaranteed_gpus: int
-    held_by_type: Counter[str]
+    shares_by_type: Counter[str]  # what it holds, in thousandths of a GPU
     queued_jobs: int
     budget: Budget | None
 
     @property
-    def held_gpus(self) -> int:
-        return self.held_by_type.total()
+    def held_gpus(self) -> float:
+        return as_gpus(self.shares_by_type.total())
 
     @property
-    def caps_by_type(self) -> list[tuple[str, int, int]]:
+    def held_by_type(self) -> dict[str, float]:
+        return {kind: as_gpus(share) for kind, share in self.shares_by_type.items()}
+
+    @property
+    def caps_by_type(self) -> list[tuple[str, float, int]]:
         """Each type with what is held of it, and its cap."""
         caps = sorted(self.holder.max_by_type.items())
-        return [(kind, self.held_by_type[kind], cap) for kind, cap in caps]
+        return [(kind, as_gpus(self.shares_by_type[kind]), cap) for kind, cap in caps]
 
 
 def of(user: User) -> list[Allowance]:
@@ -37,7 +43,7 @@ def of(user: User) -> list[Allowance]:
 
     def allowance(kind: str, holder: Team | User, guarantee: int) -> Allowance:
         claims = GpuClaim.objects.filter(ended_at=None, **{report.GROUPS[kind]: str(holder)})
-        held = Counter(claims.values_list("gpu__type", flat=True))
+        held = Counter(dict(claims.order_by().values_list("gpu__type").annotate(Sum("share"))))
         queued = limits.queued(holder).count()
         return Allowance(kind, holder, guarantee, held, queued, by_holder.get(holder))
 

@@ -64,12 +64,13 @@ def count(now: datetime) -> None:
         return
     today = report.today(now)
     days = report.first_days(today.replace(day=1), today, "all")
-    spent: dict[tuple[str, str], float] = defaultdict(float)
+    priced_ns: dict[tuple[str, str], float] = defaultdict(float)
     for line in report.lines(_are_limited, days, ("team", "user"), now):
         for whose in line.names.items():
-            spent[whose] += line.cost
+            priced_ns[whose] += line.priced_ns
     for holder in holders:
-        budget = Budget(holder, holder.monthly_budget or 0, spent[_kind(holder), str(holder)])
+        spent = priced_ns[_kind(holder), str(holder)] / report.HOUR_NS
+        budget = Budget(holder, holder.monthly_budget or 0, spent)
         with transaction.atomic():
             rows = Spending.objects.select_for_update(no_key=True)
             row, _ = rows.get_or_create(defaults={}, month=days[0], **{_kind(holder): holder})

@@ -1,10 +1,15 @@
-"""Sum closed claims by day, so that a report need not read a million of them."""
+"""Sum claims by day, so that a report need not read a million of them.
 
-from datetime import UTC, datetime, timedelta
+A closed claim is added once. Where many are open, those are summed too, anew each time.
+"""
+
+from collections.abc import Iterable
+from datetime import UTC, date, datetime, timedelta
+from operator import attrgetter
 from zoneinfo import ZoneInfo
 
 from django.db import transaction
-from django.db.models import Max, Min, QuerySet
+from django.db.models import Max, Min, Q, QuerySet
 
 from portal.cluster.models import ClusterOptions
 from portal.jobs.models import GpuClaim
@@ -13,55 +18,87 @@ from portal.monitoring.accounting.models import DaySum, Summed
 
 SETTLED_AFTER = timedelta(minutes=5)  # by then its tick has committed, and its readings are stored
 BATCH = 5000
+MANY_CLAIMS = 500  # with more open ones, reading them would be most of a report's work
 _WHOSE = "worker__attempt__job__team", "worker__attempt__job__owner"
+_FIGURES = "held_ns", "sampled_s", "used_s", "energy_j"
 _NEVER = datetime(1970, 1, 1, tzinfo=UTC)
+
+_Sums = dict[tuple[date, str, int, int], DaySum]
+_key = attrgetter("day", "gpu_type", "team_id", "owner_id")
+_figures = attrgetter(*_FIGURES)
 
 
 def catch_up(now: datetime) -> None:
-    while _add_a_batch(now - SETTLED_AFTER):
+    while _add_a_batch(now):
         pass
 
 
+def unsummed(through: datetime) -> QuerySet[GpuClaim]:
+    return GpuClaim.objects.filter(Q(ended_at=None) | Q(closed_at__gt=through))
+
+
 @transaction.atomic
-def _add_a_batch(until: datetime) -> bool:
+def _add_a_batch(now: datetime) -> bool:
     """Returns whether there may be more to add."""
     options, marks = ClusterOptions.current(), Summed.objects.select_for_update(no_key=True)
     mark, _ = marks.get_or_create(pk=1, defaults={"through": _NEVER})
     if mark.time_zone != options.time_zone:
         DaySum.objects.all().delete()
         mark.through, mark.time_zone = _NEVER, options.time_zone
-    claims = GpuClaim.objects.filter(closed_at__gt=mark.through, closed_at__lte=until)
-    ends = claims.order_by("closed_at").values_list("closed_at", flat=True)[:BATCH]
-    if last := max(filter(None, ends), default=None):
-        _add(claims.filter(closed_at__lte=last), options.zone, last)
+    claims = GpuClaim.objects.filter(closed_at__gt=mark.through, closed_at__lte=now - SETTLED_AFTER)
+    ends = list(claims.order_by("closed_at").values_list("closed_at", flat=True)[:BATCH])
+    if ends and (last := ends[-1]):
+        _add(_by_day(claims.filter(closed_at__lte=last), options.zone, last))
         mark.through = last
-        mark.save()
-    return last is not None
+    is_more, mark.provisional_at = len(ends) == BATCH, None
+    if not is_more and GpuClaim.objects.filter(ended_at=None).count() > MANY_CLAIMS:
+        _replace_provisional(_by_day(unsummed(mark.through), options.zone, now))
+        mark.provisional_at = now
+    mark.save()
+    return is_more
 
 
-def _add(claims: QuerySet[GpuClaim], zone: ZoneInfo, last: datetime) -> None:
-    span = claims.aggregate(start=Min("started_at"), end=Max("ended_at"))
+def _by_day(claims: QuerySet[GpuClaim], zone: ZoneInfo, now: datetime) -> _Sums:
+    span = claims.aggregate(start=Min("started_at"), end=Max("ended_at", default=now))
     # Readings may lie a day to either side: they are dated in the zone of their time.
     first = span["start"].date() - timedelta(2)
-    days = [first + timedelta(n) for n in range((max(span["end"], last).date() - first).days + 4)]
-    found = list(periods.of_claims(claims, _WHOSE, days, zone, last))
-    stored = DaySum.objects.filter(
-        day__in={usage.day for usage in found}, owner__in={usage.key[2] for usage in found}
-    )
-    before = {(row.day, row.gpu_type, row.team_id, row.owner_id): row for row in stored}
-    sums: dict[object, DaySum] = {}
-    for usage in found:
+    days = [first + timedelta(n) for n in range((max(span["end"], now).date() - first).days + 4)]
+    sums: _Sums = {}
+    for usage in periods.of_claims(claims, _WHOSE, days, zone, now):
         kind, team, owner = usage.key
-        key = usage.day, kind, team, owner
-        if key not in sums:
-            new = DaySum(day=usage.day, gpu_type=kind, team_id=team, owner_id=owner)
-            sums[key] = before.get(key, new)
-            sums[key].pk = None
+        if (key := (usage.day, kind, team, owner)) not in sums:
+            sums[key] = DaySum(day=usage.day, gpu_type=kind, team_id=team, owner_id=owner)
         periods.add_to(sums[key], usage)
+    return sums
+
+
+def _add(sums: _Sums) -> None:
+    days, owners = {day for day, *_ in sums}, {owner for *_, owner in sums}
+    for row in DaySum.objects.filter(is_provisional=False, day__in=days, owner__in=owners):
+        if _key(row) in sums:
+            periods.add_to(sums[_key(row)], periods.PeriodUsage(row.day, (), *_figures(row)))
+    _store(sums.values())
+
+
+def _replace_provisional(sums: _Sums) -> None:
+    """A long job's earlier days stay as they are."""
+    gone = []
+    for row in DaySum.objects.filter(is_provisional=True):
+        if _key(row) not in sums:
+            gone.append(row.pk)
+        elif _figures(row) == _figures(sums[_key(row)]):
+            del sums[_key(row)]
+    DaySum.objects.filter(pk__in=gone).delete()
+    for row in sums.values():
+        row.is_provisional = True
+    _store(sums.values())
+
+
+def _store(rows: Iterable[DaySum]) -> None:
     DaySum.objects.bulk_create(
-        sums.values(),
+        rows,
         500,
         update_conflicts=True,
-        unique_fields=["day", "team", "owner", "gpu_type"],
-        update_fields=["held_us", "sampled_s", "used_s", "energy_j"],
+        unique_fields=["day", "team", "owner", "gpu_type", "is_provisional"],
+        update_fields=_FIGURES,
     )

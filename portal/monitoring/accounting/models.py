@@ -30,14 +30,23 @@ class DaySum(models.Model):
     team = models.ForeignKey(Team, models.CASCADE, related_name="+", db_index=False)
     owner = models.ForeignKey(User, models.CASCADE, related_name="+", db_index=False)
     gpu_type = models.CharField(max_length=128)
-    held_us = models.BigIntegerField(default=0)
+    # Then it sums all the other claims, as they stood at `Summed.provisional_at`.
+    is_provisional = models.BooleanField(default=False)
+    held_ns = models.BigIntegerField(default=0)  # room for a day of 100,000 GPUs
     sampled_s = models.FloatField(default=0)
     used_s = models.FloatField(default=0)
     energy_j = models.FloatField(null=True)
 
     class Meta:
+        indexes: ClassVar = [
+            models.Index(
+                fields=["day"], condition=models.Q(is_provisional=True), name="provisional_sums"
+            )
+        ]
         constraints: ClassVar = [
-            models.UniqueConstraint(fields=["day", "team", "owner", "gpu_type"], name="one_day_sum")
+            models.UniqueConstraint(
+                fields=["day", "team", "owner", "gpu_type", "is_provisional"], name="one_day_sum"
+            )
         ]
 
 
@@ -45,4 +54,5 @@ class Summed(models.Model):
     """How far the `DaySum` rows go. Without this one row, or in another zone, they are ignored."""
 
     through = models.DateTimeField()  # the claims closed until then
+    provisional_at = models.DateTimeField(null=True)  # while null, provisional rows are ignored
     time_zone = models.CharField(max_length=64)

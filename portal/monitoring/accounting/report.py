@@ -4,37 +4,44 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime, timedelta
+from typing import Any
 
-from django.db.models import Q, Sum
+from django.db.models import Case, F, FloatField, Q, QuerySet, Sum, Value, When
+from django.db.models.functions import Cast, TruncMonth, TruncWeek
 
 from portal.cluster.models import ClusterOptions
 from portal.jobs.models import GpuClaim
-from portal.monitoring.accounting import periods
+from portal.monitoring.accounting import day_sums, periods
 from portal.monitoring.accounting.models import DaySum, Summed
-from portal.monitoring.accounting.periods import PeriodUsage
 from portal.monitoring.telemetry.efficiency import JOULES_A_KWH
 
 JOB = "worker__attempt__job"
 GROUPS = {"team": f"{JOB}__team__name", "user": f"{JOB}__owner__username", "type": "gpu__type"}
 PERIODS = ("day", "week", "month", "all")
-HOUR_US = 3600 * 10**6
-_NAMES = {"team": "team__name", "user": "owner__username"}
+SECOND_NS = 10**9
+HOUR_NS = 3600 * SECOND_NS
+PROVISIONAL_FOR = timedelta(minutes=3)  # such sums are renewed every minute, unless no worker runs
+_NAMES = {"team": "team__name", "user": "owner__username", "type": "gpu_type"}
 Whose = Callable[[str], Q]  # a filter on jobs, given the prefix of their "team" and "owner" lookups
 
 
-@dataclass
+@dataclass(slots=True)
 class Line:
     period: date  # its first day
     names: dict[str, str]  # by group
-    held_us: int = 0
-    cost: float = 0.0
+    held_ns: int = 0
+    priced_ns: float = 0.0
     sampled_s: float = 0.0
     used_s: float = 0.0
     energy_j: float | None = None
 
     @property
     def held_gpu_hours(self) -> float:
-        return self.held_us / HOUR_US
+        return self.held_ns / HOUR_NS
+
+    @property
+    def cost(self) -> float:
+        return self.priced_ns / HOUR_NS
 
     @property
     def used_gpu_hours(self) -> float | None:
@@ -48,21 +55,35 @@ class Line:
     def energy_kwh(self) -> float | None:
         return self.energy_j and self.energy_j / JOULES_A_KWH
 
+    def add(self, other: "Line") -> None:
+        periods.add_to(self, other)
+        self.priced_ns += other.priced_ns
+
 
 def lines(
     whose: Whose, days: Sequence[date], by: Sequence[str], now: datetime, gpu_type: str = ""
 ) -> list[Line]:
     """The report's lines. `days` are the periods' first days, then the day after the last."""
-    options, people = ClusterOptions.current(), [group for group in by if group != "type"]
-    found: dict[tuple[int, tuple[str, ...]], Line] = {}
-    for usage in _usage(whose, days, [_NAMES[group] for group in people], options, now):
-        names = dict(zip(("type", *people), usage.key, strict=True))
-        if gpu_type in ("", names["type"]):
-            key = bisect_right(days, usage.day) - 1, tuple(names[group] for group in by)
-            if key not in found:
-                found[key] = Line(days[key[0]], {group: names[group] for group in by})
-            periods.add_to(found[key], usage)
-            found[key].cost += usage.held_us / HOUR_US * options.price(names["type"])
+    options = ClusterOptions.current()
+    sums = DaySum.objects.filter(whose(""), Q(gpu_type=gpu_type) if gpu_type else Q())
+    marks = Summed.objects.filter(time_zone=options.time_zone)
+    marks_read = marks.values_list("through", "provisional_at")
+    mark, is_complete, parts = None, False, list[Line]()
+    while mark != (mark := marks_read.first()):  # until nothing was added in between
+        is_complete = bool(mark and mark[1] and abs(now - mark[1]) < PROVISIONAL_FOR)
+        usable = sums if is_complete else sums.filter(is_provisional=False)
+        parts = list(_from_sums(usable, days, by, options)) if mark else []
+    if not is_complete:
+        start, end = (periods.midnight(day, options.zone) for day in (days[0], days[-1]))
+        claims = day_sums.unsummed(max(start, mark[0] if mark else start))
+        claims = claims.filter(whose(f"{JOB}__"), started_at__lt=end)
+        claims = claims.filter(gpu__type=gpu_type) if gpu_type else claims
+        parts += _from_claims(claims, days, by, options, now)
+    found: dict[tuple[Any, ...], Line] = {}
+    for part in parts:
+        part.period = days[max(bisect_right(days, part.period) - 1, 0)]
+        if (line := found.setdefault((part.period, *part.names.values()), part)) is not part:
+            line.add(part)
     return [found[key] for key in sorted(found)]
 
 
@@ -70,39 +91,65 @@ def totals(parts: Iterable[Line]) -> list[Line]:
     """The lines summed over all periods."""
     found: dict[object, Line] = {}
     for part in parts:
-        _add(found.setdefault(tuple(part.names.values()), Line(part.period, part.names)), part)
+        if (key := tuple(part.names.values())) not in found:
+            found[key] = Line(part.period, part.names)
+        found[key].add(part)
     return list(found.values())
 
 
 def grand_total(parts: Iterable[Line], since: date) -> Line:
     total = Line(since, {})
     for part in parts:
-        _add(total, part)
+        total.add(part)
     return total
 
 
-def _add(total: Line, part: Line) -> None:
-    figures = part.held_us, part.sampled_s, part.used_s, part.energy_j
-    periods.add_to(total, PeriodUsage(part.period, (), *figures))
-    total.cost += part.cost
+def _from_sums(
+    sums: QuerySet[DaySum], days: Sequence[date], by: Sequence[str], options: ClusterOptions
+) -> Iterator[Line]:
+    """The database makes one row for each line, however many users, types and days it covers."""
+    prices = (When(gpu_type=kind, then=options.price(kind)) for kind in options.prices)
+    in_span = sums.filter(day__gte=days[0], day__lt=days[-1]).annotate(period=_period(days))
+    rows = in_span.values_list("period", *(_NAMES[group] for group in by)).annotate(
+        # In two parts, since 18 days of 6,000 GPUs would overflow SQLite's sum.
+        seconds=Sum(F("held_ns") / SECOND_NS),
+        rest_ns=Sum(F("held_ns") % SECOND_NS),
+        priced_ns=Sum(Cast("held_ns", FloatField()) * Case(*prices, default=1.0)),
+        sampled=Sum("sampled_s"),
+        used=Sum("used_s"),
+        energy=Sum("energy_j"),
+    )
+    for day, *names, seconds, rest_ns, priced_ns, sampled_s, used_s, energy_j in rows:
+        if seconds is not None:  # with nothing to group by, even no sums make a row
+            figures = seconds * SECOND_NS + rest_ns, priced_ns, sampled_s, used_s, energy_j
+            yield Line(day, dict(zip(by, names, strict=True)), *figures)
 
 
-def _usage(
-    whose: Whose, days: Sequence[date], columns: list[str], options: ClusterOptions, now: datetime
-) -> Iterator[PeriodUsage]:
-    """Usage from the sums by day, and from the claims that are not in those yet."""
-    start, end = (periods.midnight(day, options.zone) for day in (days[0], days[-1]))
-    marks = Summed.objects.filter(time_zone=options.time_zone).values_list("through", flat=True)
-    sums = DaySum.objects.filter(whose(""), day__gte=days[0], day__lt=days[-1])
-    grouped = sums.values_list("day", "gpu_type", *columns).annotate(Sum("held_us"), *periods.SUMS)
-    through, rows = None, []
-    while through != (through := marks.first()):  # until no batch was added in between
-        rows = list(grouped.all()) if through else []
-    for day, *key, held_us, sampled_s, used_s, energy_j in rows:
-        yield PeriodUsage(day, tuple(key), held_us, sampled_s, used_s, energy_j)
-    is_later = Q(ended_at=None) | Q(closed_at__gt=max(start, through or start))
-    claims = GpuClaim.objects.filter(is_later, whose(f"{JOB}__"), started_at__lt=end)
-    yield from periods.of_claims(claims, [f"{JOB}__{c}" for c in columns], days, options.zone, now)
+def _period(days: Sequence[date]) -> Any:
+    """For each day of one period the same date, in that period or before the first."""
+    if not (later := days[1:-1]):
+        return Value(days[0])
+    if list(days) == first_days(days[0], days[-1] - timedelta(1), "day"):
+        return F("day")
+    is_monthly = all(day.day == 1 for day in later)
+    return TruncMonth("day") if is_monthly else TruncWeek("day")
+
+
+def _from_claims(
+    claims: QuerySet[GpuClaim],
+    days: Sequence[date],
+    by: Sequence[str],
+    options: ClusterOptions,
+    now: datetime,
+) -> Iterator[Line]:
+    for usage in periods.of_claims(
+        claims, [GROUPS[group] for group in by], days, options.zone, now
+    ):
+        kind, *names = usage.key
+        line = Line(usage.day, dict(zip(by, names, strict=True)))
+        periods.add_to(line, usage)
+        line.priced_ns = usage.held_ns * options.price(kind)
+        yield line
 
 
 def first_days(since: date, until: date, period: str) -> list[date]:

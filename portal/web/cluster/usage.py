@@ -43,7 +43,7 @@ def page(request: SignedIn) -> HttpResponse:
             lines = report_request.answer(request.user, asked)
             context = {
                 "group": shown["by"],
-                "totals": sorted(report.totals(lines), key=lambda line: -line.held_us),
+                "totals": sorted(report.totals(lines), key=lambda line: -line.held_ns),
                 "total": report.grand_total(lines, asked["since"]),
                 "days": (asked["since"], asked["until"]),
                 "bars": _bars(lines, shown["by"]),
@@ -63,7 +63,7 @@ def _bars(lines: list[report.Line], group: str) -> dict[str, dict[str, dict[str,
     """The bars' values by chart, name and period. The smallest users are drawn as one."""
     held = Counter[str]()
     for line in lines:
-        held[line.names[group]] += line.held_us
+        held[line.names[group]] += line.held_ns
     names = [name for name, _ in held.most_common(MOST_SERIES)]
     names += ["all others"] if len(held) > MOST_SERIES else []
     bars: dict[str, dict[str, dict[str, float]]] = {c: {n: {} for n in names} for c in CHARTS}

@@ -3,8 +3,11 @@
 import csv
 import os
 from datetime import UTC, date, datetime, timedelta
+from operator import mul
 
 import pytest
+from django.core.management import call_command
+from django.db import connection, transaction
 from django.db.models import Q
 from django.utils import timezone
 from hypothesis import HealthCheck, given, settings
@@ -15,8 +18,11 @@ from portal.jobs import snapshots
 from portal.jobs.logs import log_of
 from portal.jobs.models import CodeSnapshot, GpuClaim
 from portal.monitoring.accounting import budgets, day_sums, pruning, report
-from portal.monitoring.accounting.models import Summed
+from portal.monitoring.accounting.models import DaySum, Summed
+from portal.monitoring.accounting.periods import MICROSECOND
+from portal.monitoring.telemetry import usage
 from portal.people.models import Team, User
+from scheduler.model import Policy
 from tests.agents.protocol.test_archives import archive
 from tests.portal.monitoring.test_health import alerts, kinds, running
 
@@ -103,6 +109,11 @@ def move_claims(spans):
         GpuClaim.objects.filter(pk=claim.pk).update(started_at=start, ended_at=end, closed_at=end)
 
 
+def give_shares(shares):
+    for claim, share in zip(GpuClaim.objects.all(), shares, strict=True):
+        GpuClaim.objects.filter(pk=claim.pk).update(share=share)
+
+
 def test_days_have_23_and_25_hours_and_a_month_ends_at_local_midnight(lab):
     lab.agent()
     lab.submit()
@@ -139,20 +150,97 @@ def test_the_accounts_equal_the_sum_of_the_claims_exactly(lab):
         st.lists(st.sampled_from(list(report.GROUPS)), unique=True),
         st.lists(MOMENTS, max_size=2),
         st.booleans(),
+        st.lists(st.integers(1, 1000), min_size=3, max_size=3),
     )
-    def holds(spans, zone, period, by, summed_at, zone_changes):
+    def holds(spans, zone, period, by, summed_at, zone_changes, shares):
         options.change(time_zone="Asia/Tokyo" if zone_changes else zone)
         move_claims(spans)
+        give_shares(shares)
         Summed.objects.all().delete()
         for at in summed_at:
             day_sums.catch_up(at)
         options.change(time_zone=zone)
         days = report.first_days(date(2025, 1, 1), date(2025, 12, 31), period)
         lines = report.lines(lambda _: Q(), days, by, timezone.now())
-        total = sum((end - start for start, end in spans), timedelta())
-        assert timedelta(microseconds=sum(line.held_us for line in lines)) == total
+        lengths_us = ((end - start) // MICROSECOND for start, end in spans)
+        assert sum(line.held_ns for line in lines) == sum(map(mul, lengths_us, shares))
 
     holds()
+
+
+def test_shares_count_as_their_part_wherever_gpus_are_added_up(lab):
+    agent = lab.agent()
+    options.change(prices={"a100": 2})
+    limit(lab.owner, monthly_budget=100, max_by_type={"a100": 2})
+    lab.ahead = (timezone.now() + timedelta(40)).replace(day=10) - timezone.now()
+    lab.wait(1)
+    jobs = [running(lab, agent) for _ in range(2)]
+    give_shares([100, 200])
+    agent.sample(100, **{f"gpu{n}": {"utilization": 7.5} for n in range(4)})
+    lab.wait(36_000, step_s=36_000)
+    budgets.count(timezone.now())
+    api = lab.api()
+    own = api.get("/api/v1/me/quotas/").json()["results"][0]
+    assert (own["held_gpus"], own["held_by_type"]) == (0.3, {"a100": 0.3})  # not 0.1 + 0.2
+    assert own["budget"]["spent"] == pytest.approx(6, rel=0.05)
+    for path in ("teams/vision/", "users/owner/"):
+        assert api.get(f"/api/v1/{path}").json()["held_gpus"] == 0.3
+    assert 'team_held_gpus{team="vision"} 0.3\n' in api.get("/metrics").text
+    assert ">0.3<" in lab.browser().get("/people/").text
+    page = lab.browser().get("/usage/").text
+    assert "0.3 of at most 2" in page
+    assert "<b>50%</b>" in page  # 15% of a card's time, of the 30% that was held
+    rows = list(csv.DictReader(api.get("/api/v1/usage.csv").getvalue().decode().splitlines()))
+    assert [row["gpus"] for row in rows] == ["0.1", "0.2"]
+    assert [float(row["gpu_hours"]) for row in rows] == pytest.approx([1, 2], rel=0.05)
+    decayed = usage.decayed_usage(now := timezone.now(), Policy())
+    give_shares([1000] * len(jobs))
+    whole = usage.decayed_usage(now, Policy())
+    assert sum(decayed.values()) == pytest.approx(0.15 * sum(whole.values()), rel=0.01)
+
+
+def test_ten_years_of_6000_gpus_add_up_exactly(lab):
+    first, a_day_ns = date(2010, 1, 1), 6000 * 86400 * 10**9 - 1
+    whose = {"team": lab.owner.own_teams[0], "owner": lab.owner}
+    days = [first + timedelta(n) for n in range(3650)]
+    DaySum.objects.bulk_create(DaySum(day=day, held_ns=a_day_ns, **whose) for day in days)
+    Summed.objects.create(through=timezone.now(), time_zone="UTC")
+    (line,) = report.lines(lambda _: Q(), [first, date(2021, 1, 1)], [], timezone.now())
+    assert line.held_ns == 3650 * a_day_ns > 2**64
+
+
+@pytest.mark.parametrize("period", report.PERIODS)
+def test_where_many_gpus_are_held_a_report_is_as_of_the_last_summing(lab, monkeypatch, period):
+    agent = lab.agent()
+    options.change(prices={"a100": 2.5})
+    first, _, _ = (running(lab, agent, user=user) for user in (lab.owner, lab.owner, lab.outsider))
+    give_shares([1000, 333, 1])
+    GpuClaim.objects.update(started_at=timezone.now() - timedelta(40))
+    agent.sample(100)
+    today = report.today(timezone.now())
+    days = report.first_days(today - timedelta(38), today + timedelta(1), period)
+
+    def held(at):
+        lines = report.lines(lambda _: Q(), days, ["user", "type"], at)
+        return [(line.period, line.names, line.held_ns, round(line.cost, 6)) for line in lines]
+
+    def check_summing():
+        now, minute = timezone.now(), timedelta(minutes=1)
+        with transaction.atomic():
+            Summed.objects.all().delete()
+            from_claims, later = held(now), held(now + 4 * minute)
+            transaction.set_rollback(True)
+        day_sums.catch_up(now)
+        assert held(now + minute) == from_claims != later
+        assert held(now + 4 * minute) == later  # the worker has stopped
+
+    monkeypatch.setattr(day_sums, "MANY_CLAIMS", 1)
+    check_summing()
+    agent.end(first)
+    for _ in range(2):  # its claim is closed, and then settled
+        check_summing()
+        lab.wait(600, step_s=600)
+    assert DaySum.objects.filter(is_provisional=False).exists()
 
 
 def test_a_report_is_the_same_before_and_after_its_claims_are_summed(lab, monkeypatch):
@@ -223,3 +311,21 @@ def test_old_logs_and_snapshots_are_pruned_and_the_accounts_stay(lab):
     assert lab.api().get(f"/api/v1/jobs/{old.pk}/log/").status_code == 410
     assert "was deleted" in lab.browser().get(f"/jobs/{old.pk}/").text
     assert GpuClaim.objects.count() == 2
+
+
+@pytest.mark.django_db(transaction=True)
+def test_the_last_releases_sums_are_kept_as_whole_gpus(lab):
+    agent = lab.agent()
+    job = running(lab, agent, gpus=2)
+    lab.wait(60)
+    agent.end(job)
+    day_sums.catch_up(timezone.now() + timedelta(hours=1))
+    held_us = sum((c.ended_at - c.started_at) // MICROSECOND for c in GpuClaim.objects.all())
+    call_command("migrate", "accounting", "0003_day_sums", verbosity=0)
+    try:
+        with connection.cursor() as cursor:
+            cursor.execute("SELECT SUM(held_us) FROM accounting_daysum")
+            assert cursor.fetchone() == (held_us,)
+    finally:
+        call_command("migrate", verbosity=0)
+    assert sum(row.held_ns for row in DaySum.objects.all()) == 1000 * held_us > 0
