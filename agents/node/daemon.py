@@ -10,7 +10,7 @@ from pathlib import Path
 
 from websockets.asyncio.client import ClientConnection
 
-from agents.node import commands, container_orders, host, portal_access
+from agents.node import commands, container_orders, host, portal_access, share_watchdog
 from agents.node.devices.base import Backend, Reading
 from agents.node.doctor import console, peers
 from agents.node.doctor.examination import Doctor, Patient
@@ -55,6 +55,9 @@ class Agent:
         folder = settings.state_dir
         downloads = Downloads(folder / "snapshots", settings.url, settings.token, self._on_arrival)
         self._workers = Workers(folder / "workers", rules, self._boot_id, downloads)
+        self._watchdog = share_watchdog.ShareWatchdog(
+            backend, folder / "workers", self._workers.live_orders, rules.cgroup_parents
+        )
         self._streams = Streams(folder / "workers", self._link.dial, rules.as_own_account)
         busy = self._workers.busy_gpus
         self._doctor = Doctor(Patient(settings.url, settings.token, folder, rules, backend, busy))
@@ -73,7 +76,7 @@ class Agent:
             await console.serve(self._settings.state_dir, self._doctor, self._connected)
         if not self._backend.simulated:
             await asyncio.to_thread(container_orders.follow_toolkit, self._settings.rules)
-        await self._link.keep(self._serve)
+        await first_of(self._link.keep(self._serve), self._watchdog.run())
 
     async def examine(self) -> Findings:
         """In place of `run`."""
@@ -100,7 +103,8 @@ class Agent:
             desired = Desired.model_validate_json(message)
             self._log_poll_s = max(desired.log_pause_s, LOG_POLL_S)
             allowed = self._doctor.heed(desired)
-            self._backend.let_go(desired.is_drained and not self._doctor.is_at_work)
+            needs_driver = self._doctor.is_at_work or self._watchdog.has_shares
+            self._backend.let_go(desired.is_drained and not needs_driver)
             self._workers.converge(allowed, self._reading)
             self._connected.set()
             if desired.acknowledged == self._sequence:
@@ -123,9 +127,9 @@ class Agent:
             inventory, samples = known_inventory, None
             if time.monotonic() >= next_beat:
                 next_beat = time.monotonic() + messages.HEARTBEAT_S
-                self._reading = self._backend.read(self._workers.busy_gpus())
+                self._reading = self._watchdog.read()
                 inventory = self._inventory(connection)
-                samples = self._workers.mark_outsiders(self._reading.samples)
+                samples = dict(self._reading.samples)
                 for uuid in samples.keys() & self._doctor.gpus:  # its test job is no outsider
                     samples[uuid] = samples[uuid].model_copy(update={"processes": None})
             workers, logs = self._workers.reports(), self._workers.log_chunks()
@@ -142,6 +146,7 @@ class Agent:
                     inventory=inventory if inventory != known_inventory else None,
                     workers=workers,
                     samples=samples,
+                    shares={} if samples is None else self._reading.shares,
                     logs=logs,
                     outputs=outputs,
                     cpu_s={} if samples is None else self._workers.cpu_s(),
@@ -167,6 +172,7 @@ class Agent:
 
     def _inventory(self, connection: ClientConnection) -> Inventory:
         settings = self._settings
+        features = share_watchdog.offered(settings.rules.features, self._reading)
         return Inventory(
             address=settings.address or connection.local_address[0],
             hostname=socket.gethostname(),
@@ -175,7 +181,7 @@ class Agent:
             cpus=settings.cpus,
             memory_mib=settings.memory_mib,
             simulated=self._backend.simulated,
-            enforced=self._enforced,
+            enforced=self._enforced + self._watchdog.enforced,
             devices=self._reading.devices,
             driver=self._reading.driver,
             problem=self._reading.problem[:MAX_PROBLEM],
@@ -184,5 +190,5 @@ class Agent:
             disk_full=self._workers.is_disk_full(),
             ephemeral_ports=host.ephemeral_ports(),
             busy_ports=host.busy_ports(),
-            features=(*settings.rules.features, *commands.found(settings.rules)),
+            features=(*features, *commands.found(settings.rules)),
         )

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, replace
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 
 from agents.node.cpusets import Topology
@@ -27,11 +27,9 @@ from agents.protocol.logs import Log
 from agents.protocol.messages import (
     Assignment,
     Desired,
-    GpuProcess,
     Launch,
     LogChunk,
     Progress,
-    Sample,
     WorkerReport,
 )
 from agents.protocol.os_helpers import try_lock
@@ -156,31 +154,12 @@ class Workers:
         return found
 
     def busy_gpus(self) -> dict[str, str]:
-        """The worker that runs on each GPU."""
-        return {uuid: key for key, order in self._live_orders().items() for uuid in order.gpus}
+        """A worker that runs on each GPU."""
+        return {uuid: key for key, order in self.live_orders().items() for uuid in order.gpus}
 
-    def _live_orders(self) -> dict[str, Order]:
+    def live_orders(self) -> dict[str, Order]:
         live = (record for record in self._records.values() if _phase(record) is Phase.LIVE)
         return {record.key: order for record in live if (order := record.order())}
-
-    def mark_outsiders(self, samples: Mapping[str, Sample]) -> dict[str, Sample]:
-        @cache
-        def in_docker() -> set[int]:
-            return {pid for r in self._records.values() for pid in engine.pids_of(r.folder)}
-
-        def marked(process: GpuProcess) -> GpuProcess:
-            is_apart = processes.descends_from(process.pid, self._folder) is False
-            # In this order: one that has left since NVML saw it is no outsider either.
-            if is_apart and process.pid not in in_docker() and processes.is_alive(process.pid):
-                return process.model_copy(update={"is_outside": True})
-            return process
-
-        return {
-            uuid: sample.model_copy(update={"processes": tuple(map(marked, sample.processes))})
-            if sample.processes
-            else sample
-            for uuid, sample in samples.items()
-        }
 
     def _act(self, key: str, action: Action, assignment: Assignment, reading: Reading) -> None:
         record = self._records.get(key) or Record(self._folder / key)
@@ -243,7 +222,7 @@ class Workers:
         # The local agent's nodes share one machine, and would all choose the same CPUs.
         if "cpuset" not in order.cgroup_parents or self._rules.as_own_account:
             return []
-        taken = {cpu for other in self._live_orders().values() for cpu in other.cpuset}
+        taken = {cpu for other in self.live_orders().values() for cpu in other.cpuset}
         gpus = [device.pci_bus_id for device in reading.devices if device.uuid in order.gpus]
         return self._topology.choose(order.cpus, gpus, taken)
 
