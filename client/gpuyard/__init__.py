@@ -1,6 +1,7 @@
 """Submit and follow jobs on a gpuyard portal. These names are public; other submodules are not."""
 
 from gpuyard import huggingface
+from gpuyard.batches import PartlySubmittedError, Submission
 from gpuyard.client import Client
 from gpuyard.errors import ApiError, GpuyardError
 from gpuyard.fields import Fields
@@ -15,6 +16,8 @@ __all__ = [
     "GpuyardError",
     "Job",
     "JobFolder",
+    "PartlySubmittedError",
+    "Submission",
     "huggingface",
     "report",
 ]

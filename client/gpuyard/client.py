@@ -9,12 +9,13 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from gpuyard import environment, snapshot
+from gpuyard import batches, environment, snapshot
 from gpuyard.connection import Connection
 from gpuyard.errors import GpuyardError
 from gpuyard.fields import Fields
@@ -55,6 +56,29 @@ class Client(Connection):
         """
         body = self._body(command, _with_origin(fields, export_env))
         return self._create("jobs/", idempotency_key, body)
+
+    def submit_many(
+        self,
+        jobs: Iterable[str | batches.Submission],
+        *,
+        idempotency_key: str | None = None,
+        export_env: bool = False,
+        **shared: Unpack[Fields],
+    ) -> list[Job]:
+        """Each is a command, or fields that replace the `shared` ones. A mistake submits none.
+
+        Over 1,000 take several requests. If a later one fails, it raises `PartlySubmittedError`.
+        """
+        if isinstance(jobs, str | Mapping):
+            raise TypeError("Give a list of jobs. For one job, call `submit`.")
+        origin_of, upload, bodies = cache(environment.origin), cache(self.snapshot), []
+        for job in jobs:
+            own: Mapping[str, Any] = {"command": job} if isinstance(job, str) else job
+            fields = _with_origin({**shared, **own}, export_env, origin_of)
+            if isinstance(folder := fields.get("snapshot"), os.PathLike):
+                fields["snapshot"] = upload(os.fspath(folder), _included_in(folder))
+            bodies.append(self._body(None, fields))
+        return batches.submit(self, bodies, idempotency_key)
 
     def dry_run(
         self, command: str | None = None, *, export_env: bool = False, **fields: Unpack[Fields]
@@ -206,18 +230,25 @@ class Client(Connection):
     def _body(self, command: str | None, fields: Mapping[str, Any]) -> dict[str, Any]:
         body = dict(fields) if command is None else {"command": command, **fields}
         if isinstance(folder := body.get("snapshot"), os.PathLike):
-            include = folder.include if isinstance(folder, snapshot.Folder) else ()
-            body["snapshot"] = self.snapshot(folder, include)
+            body["snapshot"] = self.snapshot(folder, _included_in(folder))
         if isinstance(body.get("after"), list | tuple):
             body["after"] = [a if isinstance(a, Mapping) else {"job": a} for a in body["after"]]
         return dict(json.loads(json.dumps(body, default=_plain)))
 
 
-def _with_origin(fields: Mapping[str, Any], export_env: bool) -> dict[str, Any]:
+def _included_in(folder: os.PathLike[str]) -> tuple[str, ...]:
+    return tuple(folder.include) if isinstance(folder, snapshot.Folder) else ()
+
+
+def _with_origin(
+    fields: Mapping[str, Any],
+    export_env: bool,
+    origin_of: Callable[[bool, Path | None], dict[str, Any]] = environment.origin,
+) -> dict[str, Any]:
     found = dict(fields)
     if export_env or "origin" not in fields:
         code = Path(folder) if isinstance(folder := fields.get("snapshot"), os.PathLike) else None
-        found["origin"] = environment.origin(export_env, code) | fields.get("origin", {})
+        found["origin"] = origin_of(export_env, code) | fields.get("origin", {})
     if found["origin"].get("only_tools") is False and (names := environment.secrets()):
         found["secrets"] = list(dict.fromkeys([*names, *fields.get("secrets", ())]))
     return found

@@ -17,12 +17,7 @@ class ApiError(GpuyardError):
         self.status, self.errors = status, errors
 
     def __str__(self) -> str:
-        return "\n".join(
-            _text(messages)
-            if field in ("detail", "non_field_errors")
-            else f"{field}: {_text(messages)}"
-            for field, messages in self.errors.items()
-        )
+        return "\n".join(_named(field, messages) for field, messages in self.errors.items())
 
 
 class BusyError(ApiError, UnreachableError):
@@ -31,7 +26,12 @@ class BusyError(ApiError, UnreachableError):
     retry_after_s = 1.0
 
 
+def _named(field: str, messages: Any) -> str:
+    is_general = field in ("detail", "non_field_errors")
+    return _text(messages) if is_general else f"{field}: {_text(messages)}"
+
+
 def _text(messages: Any) -> str:
     if isinstance(messages, dict):
-        return " ".join(f"{key}: {_text(inner)}" for key, inner in messages.items())
+        return " ".join(_named(key, inner) for key, inner in messages.items())
     return " ".join(map(_text, messages)) if isinstance(messages, list) else str(messages)

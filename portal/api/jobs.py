@@ -69,7 +69,7 @@ class LogParameters(AttemptParameters):
     offset = serializers.IntegerField(min_value=0, max_value=2**62, default=0)
 
 
-def _is_dry_run(request: Request) -> bool:
+def is_dry_run(request: Request) -> bool:
     return bool(request.query_params and parameters(SubmitParameters, request)["dry_run"])
 
 
@@ -101,7 +101,7 @@ class JobViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, viewsets.Gene
     )
     def create(self, request: Request) -> Response:
         """Submit a job."""
-        if _is_dry_run(request):
+        if is_dry_run(request):
             return _dry_run(submission.check(caller(request), request.data).job)
         job = services.submit(
             caller(request), request.data, request.headers.get("Idempotency-Key", "")
@@ -113,7 +113,7 @@ class JobViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, viewsets.Gene
     )
     def partial_update(self, request: Request, pk: str) -> Response:
         """Change these fields of a waiting job, or the sharing of any. For the owner."""
-        if _is_dry_run(request):
+        if is_dry_run(request):
             edit = editing.check(self._own_job(request), caller(request), request.data)
             return _dry_run(edit.new, advice.for_edit(edit), keeps_place=edit.keeps_place)
         said = editing.edit(self.get_object(), caller(request), request.data)
@@ -168,7 +168,7 @@ class JobViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, viewsets.Gene
     def rerun(self, request: Request, pk: str) -> Response:
         """Submit the same again as a new job, with any fields changed."""
         earlier, user = self._own_job(request), caller(request)
-        if _is_dry_run(request):
+        if is_dry_run(request):
             return _dry_run(submission.check(user, copies.changed(earlier, user, request.data)).job)
         key = request.headers.get("Idempotency-Key", "")
         job = copies.run_again(earlier, user, key, request.data)

@@ -12,6 +12,7 @@ from portal.api import (
     audit,
     bridges,
     bulk_actions,
+    bulk_submission,
     cluster,
     curves,
     files,
@@ -57,6 +58,7 @@ app_name = "api"
 urlpatterns = [
     *router.urls,
     *bulk_actions.urlpatterns,
+    path("jobs/batch/", bulk_submission.BatchView.as_view()),
     *plans.urlpatterns,
     *curves.urlpatterns,
     *node_admin.urlpatterns,

@@ -4,6 +4,7 @@ Every queued job costs each tick some time, so there is always a limit.
 """
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from django.conf import settings
@@ -39,28 +40,34 @@ class _Room:
 _rooms: dict[int, _Room] = {}
 
 
-def take_room(job: Job) -> None:
-    """Just before it is stored; a sweep, in that transaction. A user's quota replaces this."""
-    if job.is_sweep:
-        _check_sweep(job.owner, len(job.sweep.indices))
-    if job.owner.max_queued_jobs is not None:
+def take_room(jobs: Sequence[Job]) -> None:
+    """Just before they are stored; sweeps, in that transaction. A user's quota replaces this."""
+    owner, coming = jobs[0].owner, len(jobs)
+    if sizes := [len(job.sweep.indices) for job in jobs if job.is_sweep]:
+        _check_sweeps(owner, sizes)
+    if owner.max_queued_jobs is not None:
         return
-    room, now = _rooms.setdefault(job.owner.pk, _Room()), time.monotonic()
-    if room.jobs <= 0 and (not room.is_full or now - room.counted_at > RECOUNT_AFTER_S):
-        queued = job.owner.jobs.filter(state=State.QUEUED, parent=None).count()
-        room.jobs = min(settings.MAX_QUEUED_JOBS - queued, COUNT_EVERY)
+    room, now = _rooms.setdefault(owner.pk, _Room()), time.monotonic()
+    if room.jobs < coming and (not room.is_full or now - room.counted_at > RECOUNT_AFTER_S):
+        queued = owner.jobs.filter(state=State.QUEUED, parent=None).count()
+        room.jobs = min(settings.MAX_QUEUED_JOBS - queued, max(COUNT_EVERY, coming))
         room.counted_at, room.is_full = now, room.jobs <= 0
-    if room.jobs <= 0:
-        raise TooManyError(settings.MAX_QUEUED_JOBS, "jobs in the queue")
-    room.jobs -= 1
+    if room.jobs < coming:
+        what = f"jobs in the queue{shortfall(room.jobs, coming)}"
+        raise TooManyError(settings.MAX_QUEUED_JOBS, what)
+    room.jobs -= coming
 
 
-def _check_sweep(owner: User, tasks: int) -> None:
+def shortfall(room: int, coming: int) -> str:
+    return f", so only {room:,} of these {coming:,} would fit" if room > 0 else ""
+
+
+def _check_sweeps(owner: User, sizes: list[int]) -> None:
     User.objects.select_for_update(no_key=True).get(pk=owner.pk)  # or two could both pass
     sweeps = owner.jobs.filter(is_sweep=True, state__in=(State.QUEUED, *PLACED))
-    if sweeps.count() >= MAX_SWEEPS:
+    if sweeps.count() + len(sizes) > MAX_SWEEPS:
         raise TooManyError(MAX_SWEEPS, "sweeps that have not ended")
-    check_tasks(owner, tasks)
+    check_tasks(owner, sum(sizes))
 
 
 def check_tasks(owner: User, more: int) -> None:

@@ -1,6 +1,7 @@
 """The limits that bind at submission. Those on GPUs held are the scheduler's."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from django.conf import settings
@@ -34,26 +35,46 @@ def queued(holder: User | Team) -> QuerySet[Job]:
 
 
 def check_queue(job: Job, lock: bool = False) -> None:
-    """With `lock`, in the transaction that stores it, two requests cannot both pass."""
+    """With `lock`, as `take_room`."""
     if lock:
-        default_queue_limits.take_room(job)
-    for holder, most in _queue_limits(job):
-        if lock:  # the user first, then the team, as in the tick
+        take_room([job])
+    else:
+        _check_quotas([job], lock)
+
+
+def take_room(jobs: Sequence[Job]) -> None:
+    """For one owner's, in the transaction that stores them, so two requests cannot both pass."""
+    default_queue_limits.take_room(jobs)
+    _check_quotas(jobs, lock=True)
+
+
+def _check_quotas(jobs: Sequence[Job], lock: bool) -> None:
+    own = [job.pk for job in jobs if job.pk]
+    for holder, most, coming in _queue_limits(jobs):
+        if lock:
             holder._meta.model._base_manager.select_for_update(no_key=True).get(pk=holder.pk)
-        if queued(holder).exclude(pk=job.pk).count() >= most:
+        room = most - queued(holder).exclude(pk__in=own).count()
+        if coming > room:
             who = f"Team {holder}" if isinstance(holder, Team) else "You"
             text = (
-                f"{who} may have at most {wording.count(most, 'job')} in the queue. "
+                f"{who} may have at most {wording.count(most, 'job')} in the queue"
+                f"{default_queue_limits.shortfall(room, coming)}. "
                 "Wait for one to start, cancel one, or submit a sweep, which counts as one."
             )
             raise ValidationError({"non_field_errors": [text]}, code="queue_full")
 
 
 def has_queue_limit(job: Job) -> bool:
-    return any(_queue_limits(job))
+    return any(_queue_limits([job]))
 
 
-def _queue_limits(job: Job) -> Iterator[tuple[User | Team, int]]:
-    for holder in (job.owner, job.team):
-        if holder.max_queued_jobs is not None:
-            yield holder, holder.max_queued_jobs
+def _queue_limits(jobs: Sequence[Job]) -> Iterator[tuple[User | Team, int, int]]:
+    """With how many of the jobs each is for. In the order in which the tick locks them."""
+    owner, by_team = jobs[0].owner, Counter(job.team.name for job in jobs)
+    if owner.max_queued_jobs is not None:
+        yield owner, owner.max_queued_jobs, len(jobs)
+    limited = {job.team.name: job.team for job in jobs if job.team.max_queued_jobs is not None}
+    # Only the database knows how it sorts names.
+    for team in Team.objects.filter(name__in=limited) if len(limited) > 1 else limited.values():
+        if team.max_queued_jobs is not None:
+            yield team, team.max_queued_jobs, by_team[team.name]

@@ -44,25 +44,33 @@ def submit(user: User, data: object, idempotency_key: str = "", trusted: bool = 
 
     `trusted` is for the portal's own code, which may run where only admins' jobs do.
     """
+    check_key(idempotency_key)
+    digest = digest_of(variables.without_shell(data))
+    try:
+        job = submission.check(_as_admin(user) if trusted else user, data).job
+        make_ready(job, user, idempotency_key, digest, trusted)
+        _store(job)
+    except (IntegrityError, ValidationError):  # repeats are rare, so they are looked for last
+        if earlier := submitted_under(user, idempotency_key, digest):
+            return earlier
+        raise
+    return job
+
+
+def check_key(idempotency_key: str) -> None:
     if len(idempotency_key) > MAX_KEY_LENGTH or not idempotency_key.isprintable():
         raise ValidationError(
             {"Idempotency-Key": [f"Use up to {MAX_KEY_LENGTH} printable characters."]}
         )
-    digest = digest_of(variables.without_shell(data))
-    try:
-        job = submission.check(_as_admin(user) if trusted else user, data).job
-        if trusted or submission.lacks_admin_scope(user):
-            job.stored_resources = job.stored_resources | {"trusted": trusted}
-        job.idempotency_key, job.request_digest = idempotency_key, digest
-        reason = holds.begin(job)
-        job.reason_code, job.reason_text = reason.code, reason.text
-        _store(job)
-    except (IntegrityError, ValidationError):  # repeats are rare, so they are looked for last
-        if earlier := _earlier(user, idempotency_key, digest):
-            return earlier
-        raise
-    job.is_new = True
-    return job
+
+
+def make_ready(job: Job, user: User, key: str, digest: str, trusted: bool = False) -> None:
+    """What a checked job still lacks before it is stored."""
+    if trusted or submission.lacks_admin_scope(user):
+        job.stored_resources = job.stored_resources | {"trusted": trusted}
+    job.idempotency_key, job.request_digest, job.is_new = key, digest, True
+    reason = holds.begin(job)
+    job.reason_code, job.reason_text = reason.code, reason.text
 
 
 def _as_admin(user: User) -> User:
@@ -74,25 +82,34 @@ def _as_admin(user: User) -> User:
 
 def _store(job: Job) -> None:
     """Most jobs are two rows and take no lock, so they need no transaction around them."""
-    asked, text = job.resources, f"Submitted by {job.owner}."
+    asked = job.resources
     needs_transaction = (
         job.is_sweep or asked.after or asked.interactive or limits.has_queue_limit(job)
     )
     with transaction.atomic() if needs_transaction else nullcontext():
-        limits.check_queue(job, lock=True)
+        limits.take_room([job])
         interactive.check_limits(job, lock=True)
-        insert_pair(job, JobEvent(at=job.submitted_at, state=job.state, text=text), "job")
-        if job.is_sweep:
-            sweeps.create(job)
-        dependencies.create(job)
+        insert_pair(job, first_event(job), "job")
+        store_parts(job)
         wake_scheduler()
+
+
+def first_event(job: Job) -> JobEvent:
+    return JobEvent(at=job.submitted_at, state=job.state, text=f"Submitted by {job.owner}.")
+
+
+def store_parts(job: Job) -> None:
+    """Its tasks and its dependencies, once it has an id."""
+    if job.is_sweep:
+        sweeps.create(job)
+    dependencies.create(job)
 
 
 def digest_of(data: object) -> str:
     return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
 
 
-def _earlier(user: User, key: str, digest: str) -> Job | None:
+def submitted_under(user: User, key: str, digest: str) -> Job | None:
     job = (
         Job.objects.exclude(idempotency_key="").filter(owner=user, idempotency_key=key).first()
         if key

@@ -170,6 +170,7 @@ ROUTES = [
     ("POST", "account/tokens/{token}/revoke/", {}, OWNER),
     ("GET", "api/v1/jobs/{job}/log/", None, INSIDE),
     ("POST", "api/v1/jobs/", {"command": "true"}, MEMBERS),
+    ("POST", "api/v1/jobs/batch/", {"jobs": [{"command": "true"}]}, MEMBERS),
     ("PATCH", "api/v1/jobs/{job}/", {"share_with_team": True}, OWNER),
     ("POST", "api/v1/jobs/{job}/cancel/", {}, CANCELLERS),
     ("POST", "api/v1/jobs/{job}/rerun/", {}, OWNER),
