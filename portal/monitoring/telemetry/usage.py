@@ -12,6 +12,7 @@ from django.db.models import QuerySet
 from portal.core.prepared import prepared
 from portal.jobs.models import Attempt, GpuClaim
 from scheduler.fairness import fairshare
+from scheduler.gpu_shares import WHOLE_GPU, as_gpus
 from scheduler.model import Policy
 from scheduler.speeds import price
 
@@ -62,7 +63,7 @@ def decayed_usage(
 
 def _spans(claims: QuerySet[GpuClaim]) -> QuerySet[GpuClaim, Any]:
     whose = (f"worker__attempt__job__{name}" for name in ("team", "owner"))
-    return claims.order_by().values_list(*whose, "gpu__type", "started_at", "ended_at")
+    return claims.order_by().values_list(*whose, "gpu__type", "share", "started_at", "ended_at")
 
 
 @prepared
@@ -78,9 +79,10 @@ def _open() -> QuerySet[GpuClaim, Any]:
 def _add(
     totals: dict[tuple[int, int], float], spans: list[Any], now: datetime, policy: Policy
 ) -> None:
-    for team, user, kind, start, end in spans:
+    for team, user, kind, share, start, end in spans:
         times = start.timestamp(), (end or now).timestamp(), now.timestamp()
-        totals[team, user] += price(kind) * fairshare.decayed_seconds(*times, policy)
+        seconds = fairshare.decayed_seconds(*times, policy)
+        totals[team, user] += price(kind) * seconds * share / WHOLE_GPU
 
 
 def rows(pks: Sequence[int], now: datetime) -> Iterator[tuple[object, ...]]:
@@ -89,7 +91,7 @@ def rows(pks: Sequence[int], now: datetime) -> Iterator[tuple[object, ...]]:
     for attempt in attempts.defer("job__stored_payload").prefetch_related("workers__claims__gpu"):
         job, asked = attempt.job, attempt.job.resources
         claims = [claim for worker in attempt.workers.all() for claim in worker.claims.all()]
-        held = sum(((claim.ended_at or now) - claim.started_at for claim in claims), timedelta())
+        spans = (((claim.ended_at or now) - claim.started_at) * claim.share for claim in claims)
         yield (
             *(
                 job.pk,
@@ -99,11 +101,11 @@ def rows(pks: Sequence[int], now: datetime) -> Iterator[tuple[object, ...]]:
                 job.team.name,
                 attempt.outcome or "",
             ),
-            len(claims),
+            as_gpus(sum(claim.share for claim in claims)),
             " ".join(sorted({claim.gpu.type for claim in claims})),
             attempt.placed_at.isoformat(),
             attempt.ended_at.isoformat() if attempt.ended_at else "",
-            f"{held / timedelta(hours=1):.6f}",
+            f"{sum(spans, timedelta()) / timedelta(hours=WHOLE_GPU):.6f}",
             job.submitted_at.isoformat(),
             " ".join(asked.gpu_types),
             *(asked.min_gpu_memory_gib, asked.nodes, asked.distributed),
