@@ -49,22 +49,26 @@ class Checked:
     warnings: list[str]
 
 
-def check(user: User, data: object, edited: Job | None = None) -> Checked:
+def check(
+    user: User, data: object, edited: Job | None = None, nodes: list[Node] | None = None
+) -> Checked:
     """Raises ValidationError if it is malformed, or could never run.
 
     `edited` is the job that it is to replace, which then does not count against the limits.
+    A caller with many submissions reads the `nodes` once.
     """
     given, unset = _given_fields(data)
     secrets.drop_from_origin(given)
     interactive.fill_in(given)
     _check_what_to_run(given)
     if not is_slurm_script(given):
-        return _checked_job(user, given, unset, None, edited)
+        return _checked_job(user, given, unset, None, edited, nodes)
     script = translate(user, given, sweeps.task_id)
     if refusals := script.directives.refusals:
         raise ScriptError({"script": refusals}, script)
     try:
-        return _checked_job(user, merged(validated(script.filled), given), unset, script, edited)
+        values = merged(validated(script.filled), given)
+        return _checked_job(user, values, unset, script, edited, nodes)
     except ValidationError as error:
         raise ScriptError(_with_lines(error.detail, script), script) from None
 
@@ -75,6 +79,7 @@ def _checked_job(
     unset: list[str],
     script: Translation | None,
     edited: Job | None,
+    nodes: list[Node] | None,
 ) -> Checked:
     origin = {} if script else variables.origin_to_store(values.get("origin", {}))
     inherited = script.batch_fields["inherited"] if script else origin.get("env", {})
@@ -84,7 +89,7 @@ def _checked_job(
         del script.fields["workdir"]  # so that a copy keeps the folder
     team = _team(user, values.get("team"))
     secrets.check(user, team, values)
-    nodes = inventory.recent_nodes()
+    nodes = nodes or inventory.recent_nodes()
     resources = _resources(user, team, values, script, nodes)
     gpu_shares.check(resources)
     payload = Payload(
