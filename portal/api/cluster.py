@@ -14,6 +14,7 @@ from rest_framework.views import APIView
 
 from portal.api.conventions import AdminsWrite, caller
 from portal.api.csv_downloads import as_long_csv
+from portal.api.thousandths import ThousandthsField
 from portal.cluster.models import ClusterOptions
 from portal.cluster.options import OptionsSerializer
 from portal.core.validation import StrictSerializer, parameters
@@ -27,13 +28,15 @@ class GpuTypeSerializer(serializers.Serializer[overview.TypeView]):
     memory_mib = serializers.IntegerField(allow_null=True)
     total = serializers.IntegerField(help_text="The sum of the next four.")
     free = serializers.IntegerField(help_text="Stranded ones included.")
-    held = serializers.IntegerField()
+    held = serializers.IntegerField(help_text="Whole or in part.")
     reserved = serializers.IntegerField(help_text="Idle, in a reservation that has begun.")
     out_of_service = serializers.IntegerField(
         help_text="Faulty, drained, on a silent node, or used outside the portal."
     )
     drained = serializers.IntegerField(help_text="Of those, the idle ones that an admin took out.")
     occupied = serializers.IntegerField(help_text="Of those, the ones used outside the portal.")
+    shared = serializers.IntegerField(help_text="Of the held ones, those held in shares.")
+    free_in_shared = ThousandthsField(help_text="What new jobs could get of those, in GPUs.")
     largest_on_one_node = serializers.IntegerField(
         help_text="The largest job that could start now."
     )
@@ -49,6 +52,11 @@ class ClusterSerializer(serializers.Serializer[overview.Overview]):
         source="stranded",
         child=serializers.IntegerField(),
         help_text="Free GPUs that no waiting job can use, by cause.",
+    )
+    stranded_in_slivers = serializers.DictField(
+        source="in_slivers",
+        child=ThousandthsField(),
+        help_text="The same for the free parts of shared GPUs, added up in GPUs.",
     )
 
 

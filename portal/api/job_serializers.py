@@ -15,6 +15,7 @@ from portal.api.forecast import (
     ExpectedLengthSerializer,
     ReasonSerializer,
 )
+from portal.api.thousandths import ThousandthsField
 from portal.jobs import (
     access,
     external_jobs,
@@ -29,6 +30,7 @@ from portal.scheduling.forecast import estimates
 class PlacementSerializer(serializers.Serializer[Worker]):
     node = serializers.CharField(source="node.name")
     gpus = serializers.SerializerMethodField(help_text="UUIDs.")
+    gpu_share = ThousandthsField(help_text="What it holds of each: 1, or a share such as 0.25.")
     cpus = serializers.IntegerField()
     memory_mib = serializers.IntegerField()
 

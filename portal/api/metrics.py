@@ -24,6 +24,7 @@ from portal.jobs.models import PLACED, Attempt, Hold, Job, State
 from portal.people.models import Team
 from portal.reports import overview, shared_overview
 from portal.scheduling.models import SchedulerMemory, TickStatus
+from scheduler.gpu_shares import as_gpus
 
 RECENT = timedelta(hours=1)
 QUANTILES = (0.5, 0.9, 0.99)
@@ -90,6 +91,10 @@ def _gpus(teams: list[Team], cluster: overview.Overview) -> Iterator[Metric]:
     states = Counter({(kind.type, s): 0 for kind in cluster.types for s in ("free", "held")})
     states.update((gpu.type, gpu.state) for gpu in cluster.gpus)
     yield _gauge("gpus", "GPUs by type and state.", ("type", "state"), states)
+    shared = {(kind.type,): kind.shared for kind in cluster.types}
+    yield _gauge("shared_gpus", "Of the held GPUs, those held in shares.", ("type",), shared)
+    left = {(kind.type,): as_gpus(kind.free_in_shared) for kind in cluster.types}
+    yield _gauge("free_in_shared_gpus", "What new jobs could get of those.", ("type",), left)
     loads = defaultdict(list)
     for gpu in cluster.gpus:
         if gpu.state == "held" and (load := cluster.utilization(gpu)) is not None:
@@ -109,6 +114,9 @@ def _gpus(teams: list[Team], cluster: overview.Overview) -> Iterator[Metric]:
 def _fragmentation(cluster: overview.Overview) -> Iterator[Metric]:
     stranded = {(cause,): count for cause, count in cluster.stranded.items()}
     yield _gauge("stranded_gpus", "Free GPUs that no waiting job can use.", ("cause",), stranded)
+    slivers = {(cause,): as_gpus(share) for cause, share in cluster.in_slivers.items()}
+    text = "The free parts of shared GPUs that no waiting job can use, added up."
+    yield _gauge("sliver_gpus", text, ("cause",), slivers)
     largest = {(kind.type, "one_node"): kind.largest_on_one_node for kind in cluster.types}
     largest |= {(kind.type, "spread"): kind.largest_spread for kind in cluster.types}
     yield _gauge(

@@ -1,4 +1,4 @@
-"""REST: what only admins see of a node, which is its doctor's findings and its variables."""
+"""REST: what only admins see of a node or do to many: its doctor, variables and sharing."""
 
 from typing import TypeVar
 
@@ -16,6 +16,7 @@ from agents.protocol.messages import Message
 from portal.api.authentication import NodeAuthentication
 from portal.api.conventions import AdminsOnly
 from portal.api.files import IsNode
+from portal.cluster import sharing
 from portal.cluster.models import Node
 from portal.jobs.environment import node_defaults
 from portal.jobs.environment.node_defaults import NodeVariablesSerializer
@@ -67,6 +68,21 @@ class VariablesView(APIView):
         return Response({"variables": node_defaults.change(node, request.data)})
 
 
+class SharingResultSerializer(serializers.Serializer[sharing.Result]):
+    sharing = serializers.CharField()
+    nodes = serializers.ListField(child=serializers.CharField(), help_text="All that were meant.")
+    changed = serializers.ListField(child=serializers.CharField(), help_text="Those that differed.")
+
+
+class SharingView(APIView):
+    permission_classes = (AdminsOnly,)
+
+    @extend_schema(request=sharing.NodeSharingSerializer, responses=SharingResultSerializer)
+    def post(self, request: Request) -> Response:
+        """Choose for many nodes at once whose jobs may share a GPU. Running jobs go on."""
+        return Response(SharingResultSerializer(sharing.choose(request.data)).data)
+
+
 class AgentDoctorView(APIView):
     """Part of the agents' protocol."""
 
@@ -101,5 +117,6 @@ def _read(kind: type[Sent], request: Request) -> Sent:
 urlpatterns = [
     path("nodes/<str:name>/doctor/", DoctorView.as_view()),
     path("nodes/<str:name>/variables/", VariablesView.as_view()),
+    path("node-sharing/", SharingView.as_view()),
     path("agent/doctor/", AgentDoctorView.as_view()),
 ]

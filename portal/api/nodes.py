@@ -13,6 +13,7 @@ from agents.protocol.messages import Sample
 from portal.api.authentication import JoinAuthentication
 from portal.api.bridges import SlurmJobSerializer, SlurmNodeSerializer
 from portal.api.conventions import AdminsWrite, caller
+from portal.api.thousandths import ThousandthsField
 from portal.api.view_mixins import UpdatesUnderLock
 from portal.backends import base as backends
 from portal.cluster import agent_versions, queries, services
@@ -21,10 +22,17 @@ from portal.core.validation import StrictSerializer, validate_name
 from portal.monitoring.speeds.queries import server_speeds
 from portal.monitoring.telemetry import live
 from portal.reports import overview
+from scheduler.gpu_shares import as_gpus
 
 
 def _reading(name: str) -> serializers.FloatField:
     return serializers.FloatField(source=f"sample.{name}", allow_null=True)
+
+
+class GpuShareSerializer(serializers.Serializer[Any]):
+    job = serializers.IntegerField()
+    gpu_share = serializers.FloatField(help_text="Such as 0.25.")
+    memory_mib = serializers.IntegerField(allow_null=True, help_text="What the job may use.")
 
 
 class GpuSerializer(serializers.Serializer[overview.GpuView]):
@@ -37,7 +45,9 @@ class GpuSerializer(serializers.Serializer[overview.GpuView]):
     link_group = serializers.CharField(help_text="Shared by the GPUs of a node that NVLink joins.")
     state = serializers.CharField(help_text=f"{overview.STATES}.")
     note = serializers.CharField(help_text="Why it takes no new jobs.")
-    jobs = serializers.SerializerMethodField()
+    jobs = serializers.SerializerMethodField(help_text="Its job, or all that share it.")
+    shares = serializers.SerializerMethodField(help_text="Empty unless it is held in shares.")
+    free_share = ThousandthsField(help_text="The part of it that a new job could get: 0 to 1.")
     slurm_job = SlurmJobSerializer(source="outside_job", allow_null=True)
     utilization = _reading("utilization")
     memory_used_mib = _reading("memory_used_mib")
@@ -45,7 +55,14 @@ class GpuSerializer(serializers.Serializer[overview.GpuView]):
     power_w = _reading("power_w")
 
     def get_jobs(self, gpu: overview.GpuView) -> list[int]:
-        return [gpu.holder.job] if gpu.holder else []
+        return [holder.job for holder in gpu.holders]
+
+    @extend_schema_field(GpuShareSerializer(many=True))
+    def get_shares(self, gpu: overview.GpuView) -> list[dict[str, Any]]:
+        return [
+            {"job": holder.job, "gpu_share": as_gpus(holder.share), "memory_mib": memory_mib}
+            for holder, memory_mib in (gpu.holders_with_memory if gpu.is_shared else ())
+        ]
 
 
 class NodeSerializer(StrictSerializer, serializers.ModelSerializer[Node]):
@@ -73,6 +90,7 @@ class NodeSerializer(StrictSerializer, serializers.ModelSerializer[Node]):
             "state",
             "rack",
             "trusted",
+            "sharing",
             "enforced",
             "agent_is_behind",
             "speed",
@@ -81,7 +99,7 @@ class NodeSerializer(StrictSerializer, serializers.ModelSerializer[Node]):
         )
 
     @cached_property
-    def _holders(self) -> dict[int, overview.Holder]:
+    def _holders(self) -> dict[int, overview.Holders]:
         return overview.holders_by_gpu(self._nodes)
 
     @cached_property
@@ -126,7 +144,7 @@ class NodeSerializer(StrictSerializer, serializers.ModelSerializer[Node]):
             overview.gpu_view(
                 node,
                 g,
-                self._holders.get(g.pk),
+                self._holders.get(g.pk, ()),
                 self._samples.get(g.uuid),
                 self._reserved.get(g.uuid, ""),
             )
@@ -194,7 +212,7 @@ class NodeViewSet(UpdatesUnderLock, viewsets.ReadOnlyModelViewSet[Node]):
     @extend_schema(request=services.DrainSerializer)
     @action(detail=True, methods=["post"], url_path="gpus/(?P<uuid>.+)/drain")
     def drain_gpu(self, request: Request, name: str, uuid: str) -> Response:
-        """Drain one GPU: its job runs on, and it gets no new one."""
+        """Drain one GPU: its jobs run on, and it gets no new one."""
         services.drain(self._gpu(uuid), request.data)
         return self.retrieve(request)
 

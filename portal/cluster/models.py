@@ -75,6 +75,7 @@ class OutsideJob:
     gpus: tuple[int, ...] = ()  # by index
     cpus: int = 0
     memory_mib: int = 0
+    share: int = gpu_shares.WHOLE_GPU  # thousandths of each of its GPUs
 
 
 class Node(NodeOptions, Serviceable):
@@ -166,6 +167,10 @@ class Node(NodeOptions, Serviceable):
     def outside_jobs_by_gpu(self) -> dict[int, OutsideJob]:
         """By the GPU's index."""
         return {index: job for job in self.outside_jobs for index in job.gpus}
+
+    def outside_jobs_on(self, index: int) -> tuple[OutsideJob, ...]:
+        """Several, if they hold shares of that GPU."""
+        return tuple(job for job in self.outside_jobs if index in job.gpus)
 
     def address_among(self, nodes: Iterable["Node"]) -> str:
         """An agent on the portal's own machine may know only its loopback address."""
@@ -260,9 +265,8 @@ class Gpu(Serviceable):
     # Why its agent wants no new job on it for now. Unlike a fault, it evicts none, and passes.
     not_ready = models.TextField(blank=True)
     not_ready_since = models.DateTimeField(null=True)
-    quarantined_for = models.CharField(
-        max_length=32, blank=True
-    )  # the worker that may be left on it
+    # The keys of the workers that may be left on it, between spaces.
+    quarantined_for = models.TextField(blank=True)
     removed = models.BooleanField(default=False)  # gone for good; the row stays for its claims
     outsiders = models.JSONField(default=list)  # each with `pid`, `account` and `name`
     outsiders_since = models.DateTimeField(null=True)

@@ -16,7 +16,7 @@ from django.utils.functional import cached_property
 from portal.cluster.models import Gpu, Node
 from portal.jobs.fields import Payload, Resources, as_fields
 from portal.people.models import Team, User
-from scheduler.gpu_shares import WHOLE_GPU
+from scheduler.gpu_shares import WHOLE_GPU, memory_of
 
 
 class State(models.TextChoices):
@@ -359,6 +359,9 @@ class Worker(models.Model):
     exit_code = models.IntegerField(null=True)
     detail = models.TextField(blank=True)
     time_limit_s = models.PositiveIntegerField(null=True)  # as enforced on the node
+    # For a share of a GPU: "driver" or "watchdog".
+    share_kept_by = models.CharField(max_length=16, blank=True, db_default="", default="")
+    over_share_mib = models.PositiveIntegerField(null=True)  # its use, if the watchdog stopped it
 
     class Meta:
         ordering = ("attempt_id", "rank")
@@ -375,6 +378,11 @@ class Worker(models.Model):
     @cached_property
     def all_claims(self) -> list["GpuClaim"]:
         return list(self.claims.all())
+
+    @property
+    def gpu_share(self) -> int:
+        """The thousandths that it holds of each of its GPUs."""
+        return self.all_claims[0].share if self.all_claims else WHOLE_GPU
 
 
 class WorkerFiles(models.Model):
@@ -412,6 +420,16 @@ class GpuClaim(models.Model):
                 condition=Q(share__range=(1, WHOLE_GPU)), name="share_of_one_gpu"
             )
         ]
+
+    @property
+    def is_shared(self) -> bool:
+        return self.share < WHOLE_GPU
+
+    @property
+    def memory_limit_mib(self) -> int | None:
+        """What its share allows. None for a whole GPU."""
+        size = self.gpu.memory_mib if self.is_shared else None
+        return memory_of(self.share, size) if size else None
 
 
 class JobEvent(models.Model):

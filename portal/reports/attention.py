@@ -149,7 +149,8 @@ def _of_gpu(gpu: Gpu) -> Iterator[Item]:
 def _idle_jobs() -> Iterator[Item]:
     for idle in (each for each in idle_jobs.every() if each.held_gpus):
         job, gpus = idle.job, wording.count(idle.held_gpus, "GPU")
-        title = f"Job {job.pk} ({job.name}) leaves {idle.idle_gpus} of {gpus} idle"
+        what = "its share of a GPU" if job.resources.is_shared else f"{idle.idle_gpus} of {gpus}"
+        title = f"Job {job.pk} ({job.name}) leaves {what} idle"
         text = (
             f"It may idle for now: {job.owner} or an admin has extended it."
             if idle.extended_until

@@ -49,7 +49,7 @@ class Effects:
         if self.overrunning:
             sentences.append(
                 f"{_whose(self.overrunning, 'running job')} may still be there when it begins. "
-                "The owners are sentences, and nothing stops such a job by itself."
+                "The owners are told, and nothing stops such a job by itself."
             )
         return sentences
 

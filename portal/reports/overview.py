@@ -20,7 +20,7 @@ from agents.protocol.messages import Sample
 from portal.backends import base as backends
 from portal.cluster import agent_versions
 from portal.cluster import queries as inventory
-from portal.cluster.models import Gpu, Node, NodeState, OutsideJob
+from portal.cluster.models import Gpu, Node, NodeState, OutsideJob, Sharing
 from portal.jobs.models import PLACED, GpuClaim, Hold, Job, JobEvent, State, Worker
 from portal.monitoring.speeds.queries import server_speeds
 from portal.monitoring.telemetry import live
@@ -28,6 +28,7 @@ from portal.scheduling import snapshot
 from portal.scheduling.bookings import queries as bookings
 from portal.scheduling.models import SchedulerOptions
 from scheduler.explanations import fragmentation
+from scheduler.gpu_shares import WHOLE_GPU, memory_of
 from scheduler.learned_speeds import ServerSpeed
 from scheduler.model import BookingWindow, Snapshot
 from scheduler.placement.ledger import Ledger
@@ -43,6 +44,10 @@ class Holder:
     name: str
     owner: str
     team: str
+    share: int = WHOLE_GPU  # thousandths
+
+
+Holders = tuple[Holder, ...]  # of one GPU, the earliest first
 
 
 @dataclass(frozen=True)
@@ -56,10 +61,31 @@ class GpuView:
     link_group: str
     state: str  # one of STATES
     note: str  # why it is out of service
-    holder: Holder | None
-    stranded: fragmentation.Stranded | None
+    holders: Holders
+    stranded: fragmentation.Stranded | None  # a free one, or the free part of a shared one
     sample: Sample = field(repr=False, compare=False)
-    outside_job: OutsideJob | None = None
+    outside_jobs: tuple[OutsideJob, ...] = ()
+    free_share: int = 0  # the thousandths that a new job could get
+
+    @property
+    def is_shared(self) -> bool:
+        held = self.holders or self.outside_jobs
+        return bool(held) and held[0].share < WHOLE_GPU
+
+    @property
+    def outside_job(self) -> OutsideJob | None:
+        return self.outside_jobs[0] if self.outside_jobs else None
+
+    @property
+    def unclaimed(self) -> int:
+        """Thousandths, whether or not a job could get them."""
+        return _unclaimed(self.holders, self.outside_jobs)
+
+    @property
+    def holders_with_memory(self) -> list[tuple[Holder, int | None]]:
+        """Each with the MiB that its share allows. None for a whole GPU."""
+        size = self.memory_mib if self.is_shared else None
+        return [(each, memory_of(each.share, size) if size else None) for each in self.holders]
 
     @property
     def is_faulty(self) -> bool:
@@ -84,6 +110,7 @@ class NodeView:
     examined_at: datetime | None = None  # so that its open page is fetched again
     agent_version: str = ""
     agent_is_behind: bool = False
+    sharing: str = Sharing.TEAM
     version: int = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -106,6 +133,19 @@ class NodeView:
     def free_gpus(self) -> int:
         return sum(gpu.state == "free" for gpu in self.gpus)
 
+    @cached_property
+    def free_in_shared(self) -> int:
+        return _free_in_shared(self.gpus)
+
+
+def _unclaimed(holders: Holders, outside_jobs: Iterable[OutsideJob]) -> int:
+    held = sum(each.share for each in holders) + sum(job.share for job in outside_jobs)
+    return max(WHOLE_GPU - held, 0)
+
+
+def _free_in_shared(gpus: Iterable[GpuView]) -> int:
+    return sum(gpu.free_share for gpu in gpus if gpu.state == "held")
+
 
 _unpickled: dict[str, tuple[bytes, NodeView]] = {}
 
@@ -123,7 +163,9 @@ class TypeView:
     memory_mib: int | None
     total: int
     free: int
-    held: int
+    held: int  # whole or in part
+    shared: int  # of those, the ones held in shares
+    free_in_shared: int  # thousandths
     reserved: int  # idle, in a reservation or in maintenance that has begun
     drained: int  # these two are among those out of service
     occupied: int
@@ -167,8 +209,27 @@ class Overview:
 
     @cached_property
     def stranded(self) -> dict[str, int]:
-        found = Counter(gpu.stranded.cause for gpu in self.gpus if gpu.stranded)
+        """The wholly free GPUs that no waiting job can use, by cause."""
+        found = Counter(gpu.stranded.cause for gpu in self.gpus if gpu.stranded and not gpu.holders)
         return {cause: found[cause] for cause in fragmentation.CAUSES}
+
+    @cached_property
+    def slivers(self) -> list[GpuView]:
+        """The shared GPUs whose free part no waiting job can use."""
+        return [gpu for gpu in self.gpus if gpu.stranded and gpu.holders]
+
+    @cached_property
+    def in_slivers(self) -> dict[str, int]:
+        """Thousandths, by cause."""
+        found = dict.fromkeys(fragmentation.CAUSES, 0)
+        for gpu in self.gpus:
+            if gpu.stranded and gpu.holders:
+                found[gpu.stranded.cause] += gpu.free_share
+        return found
+
+    @property
+    def free_in_shared(self) -> int:
+        return sum(kind.free_in_shared for kind in self.types)
 
     @cached_property
     def totals(self) -> dict[str, float | None]:
@@ -222,12 +283,12 @@ def build() -> Overview:
     is_paused, rooms = bool(SchedulerOptions.current().paused_at), Ledger.free(state).rooms
     found = fragmentation.measure(state, snapshot.policy(), is_paused, _passed_over(state))
     holders, speeds, reserved = holders_by_gpu(), server_speeds(), reserved_gpus(state.windows)
-    views = []
+    stranded, views = {**found.stranded}, []
     for node in nodes:
         room = rooms.get(node.name)
         free = (room.cpus, room.memory_mib) if room else (0, 0)
         gpus = [
-            (holders.get(gpu.pk), reserved.get(gpu.uuid, ""), found.stranded.get(gpu.uuid))
+            (holders.get(gpu.pk, ()), reserved.get(gpu.uuid, ""), stranded.get(gpu.uuid))
             for gpu in node.cards
         ]
         facts, was = (node.state, free, speeds.get(node.name), gpus), _views.get(node.pk)
@@ -252,7 +313,7 @@ def _node_view(
     node: Node,
     free: tuple[int, int],
     speed: ServerSpeed | None,
-    gpus: list[tuple[Holder | None, str, fragmentation.Stranded | None]],
+    gpus: list[tuple[Holders, str, fragmentation.Stranded | None]],
 ) -> NodeView:
     view = NodeView(
         name=node.name,
@@ -270,9 +331,10 @@ def _node_view(
         examined_at=node.examined_at,
         agent_version=node.agent_version,
         agent_is_behind=agent_versions.is_behind(node),
+        sharing=node.sharing,
         gpus=tuple(
-            gpu_view(node, gpu, holder, None, reserved_for, stranded)
-            for gpu, (holder, reserved_for, stranded) in zip(node.cards, gpus, strict=True)
+            gpu_view(node, gpu, holders, None, reserved_for, stranded)
+            for gpu, (holders, reserved_for, stranded) in zip(node.cards, gpus, strict=True)
         ),
     )
     return replace(view, version=crc32(repr(view).encode()))
@@ -296,17 +358,21 @@ def _counts() -> QuerySet[Job, tuple[str, int]]:
     return jobs.order_by().values_list("state").annotate(Count("pk"))
 
 
-def holders_by_gpu(nodes: Iterable[Node] | None = None) -> dict[int, Holder]:
+def holders_by_gpu(nodes: Iterable[Node] | None = None) -> dict[int, Holders]:
     held = GpuClaim.objects.filter(ended_at=None).order_by()
     if nodes is not None:
         held = held.filter(gpu__in=[gpu.pk for node in nodes for gpu in node.cards])
-    claims = list(held.values_list("gpu", "worker"))
+    claims = list(held.values_list("gpu", "worker", "share"))
     # The join is the costly part, and among many jobs only a new name would change its answer.
     known = _known_holders(int(time.monotonic() // 60)) if len(claims) > MANY_CLAIMS else {}
-    unknown = list({worker for _, worker in claims} - known.keys())
-    for worker, job, name, index, *whose in _holders(unknown) if unknown else ():
-        known[worker] = Holder(job, Job.display_name(job, name, index), *whose)
-    return {gpu: known[worker] for gpu, worker in claims}
+    unknown = {worker: share for _, worker, share in claims if worker not in known}
+    for worker, job, name, index, owner, team in _holders(list(unknown)) if unknown else ():
+        name = Job.display_name(job, name, index)
+        known[worker] = Holder(job, name, owner, team, unknown[worker])
+    found: dict[int, Holders] = {}
+    for gpu, worker, _ in sorted(claims):
+        found[gpu] = (*found.get(gpu, ()), known[worker])
+    return found
 
 
 @lru_cache(maxsize=1)
@@ -330,12 +396,15 @@ def reserved_gpus(windows: Iterable[BookingWindow] | None = None) -> dict[str, s
 def gpu_view(
     node: Node,
     gpu: Gpu,
-    holder: Holder | None,
+    holders: Holders,
     sample: Sample | None,
     reserved_for: str,
     stranded: fragmentation.Stranded | None = None,
 ) -> GpuView:
-    outside_job = None if holder else node.outside_jobs_by_gpu.get(gpu.index)
+    outside_jobs = node.outside_jobs_on(gpu.index) if node.pool else ()
+    if holders:  # a job that cannot be there beside ours has ended, or is ours
+        room = _unclaimed(holders, ())
+        outside_jobs = tuple(job for job in outside_jobs if job.share <= room)
     is_shunned = bool(node.pool) and node.as_scheduled[True].is_shunned
     is_drained = gpu.drain_reason or node.is_out or is_shunned
     not_ready = "" if is_drained else gpu.not_ready
@@ -343,7 +412,7 @@ def gpu_view(
         "missing": gpu.missing_since,
         "quarantined": gpu.quarantined_for,
         "faulty": gpu.fault,
-        "held": holder or outside_job,
+        "held": holders or outside_jobs,
         "unreachable": node.shown_state not in (NodeState.ONLINE, "drained") or not_ready,
         "drained": is_drained,
         "occupied": gpu.outsiders or node.unknown_workers,
@@ -351,6 +420,10 @@ def gpu_view(
         "free": True,
     }
     state = next(name for name, applies in states.items() if applies)
+    free_share = WHOLE_GPU * (state == "free")
+    if state == "held" and node.sharing != Sharing.NEVER:
+        if_idle = next(name for name, applies in states.items() if applies and name != "held")
+        free_share = _unclaimed(holders, outside_jobs) * (if_idle == "free")
     outside = "A process that no job started is on it." if gpu.outsiders else ""
     booked = reserved_for and f"For {reserved_for}."
     note = gpu.fault or gpu.drain_reason or not_ready or outside or booked
@@ -370,10 +443,11 @@ def gpu_view(
         *(
             state,
             note,
-            holder,
-            stranded if state == "free" else None,
+            holders,
+            stranded if free_share else None,
             sample or _BLANK,
-            outside_job,
+            outside_jobs,
+            free_share,
         ),
     )
 
@@ -394,6 +468,8 @@ def _types(nodes: Iterable[NodeView], found: fragmentation.Fragmentation) -> tup
                 total=len(gpus),
                 free=sum(gpu.state == "free" for gpu in gpus),
                 held=sum(gpu.state == "held" for gpu in gpus),
+                shared=sum(gpu.is_shared and gpu.state == "held" for gpu in gpus),
+                free_in_shared=_free_in_shared(gpus),
                 reserved=sum(gpu.state == "reserved" for gpu in gpus),
                 drained=sum(gpu.state == "drained" for gpu in gpus),
                 occupied=sum(gpu.state == "occupied" for gpu in gpus),

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from datetime import datetime, timedelta
+from typing import Any
 
 from django.db import transaction
 from django.db.models import Count, Model, Q, QuerySet
@@ -28,6 +29,7 @@ from portal.scheduling.evict import preempt
 from portal.scheduling.models import SchedulerMemory
 from scheduler import invariants, pools
 from scheduler.cycle import decide
+from scheduler.gpu_shares import WHOLE_GPU
 from scheduler.model import Memory, Placement, Plan, Policy, Reason, Snapshot
 from scheduler.placement.cluster import index
 from scheduler.speeds import Profile
@@ -117,9 +119,24 @@ def _with_locked_caps(state: Snapshot, plan: Plan, now: datetime) -> Snapshot:
     )
 
 
+def _with_current_sharing(state: Snapshot, plan: Plan) -> Snapshot:
+    """An admin may have changed it during the round. No lock is needed: a change stops no job."""
+    names = {slot.node for start in plan.starts for slot in start.slots if slot.share < WHOLE_GPU}
+    stored = dict(_sharing_of(list(names))) if names else {}
+    changed = {
+        node.name: replace(node, sharing=stored[node.name])
+        for node in (state.nodes if stored else ())
+        if stored.get(node.name, node.sharing) != node.sharing
+    }
+    if not changed:
+        return state
+    return replace(state, nodes=tuple(changed.get(node.name, node) for node in state.nodes))
+
+
 def _apply(plan: Plan, state: Snapshot, nodes: list[Node], now: datetime) -> set[int]:
     by_name = {node.name: node for node in nodes}
-    refused = invariants.violations(_with_locked_caps(state, plan, now), plan)
+    current = _with_current_sharing(_with_locked_caps(state, plan, now), plan)
+    refused = invariants.violations(current, plan)
     if left_over := former_members.among([start.job for start in plan.starts]):
         refused |= dict.fromkeys(left_over, "its owner has just been deactivated or left its team")
     for job, problem in refused.items():
@@ -228,6 +245,11 @@ def _any_to_schedule(now: datetime) -> QuerySet[Job, int]:
 @prepared
 def _attempts_so_far(jobs: list[int]) -> QuerySet[Attempt, tuple[int, int]]:
     return Attempt.objects.filter(job__in=jobs).order_by().values_list("job").annotate(Count("pk"))
+
+
+@prepared
+def _sharing_of(names: list[str]) -> QuerySet[Node, Any]:
+    return Node.objects.filter(name__in=names).values_list("name", "sharing")
 
 
 @prepared

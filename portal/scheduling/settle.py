@@ -11,14 +11,14 @@ from django.db.models import Q, QuerySet
 from agents.protocol import messages
 from portal.backends import base as backends
 from portal.backends import leases
-from portal.cluster.models import SILENT_AFTER, Gpu, NodeState
+from portal.cluster.models import SILENT_AFTER, NodeState
 from portal.core.prepared import change, prepared, update
 from portal.jobs import earlier_files
 from portal.jobs.models import Attempt, GpuClaim, Job, JobEvent, Outcome, State, Worker
 from portal.jobs.queries import workers_of
 from portal.jobs.transitions import cancelled, locked_jobs, move
 from portal.monitoring.speeds import recording
-from portal.scheduling import history, lock, reruns
+from portal.scheduling import history, lock, quarantine, reruns
 from portal.scheduling.verdict import Verdict, judge
 from scheduler import wording
 from scheduler.model import Reason
@@ -41,10 +41,7 @@ def settle(now: datetime, watching_since: datetime) -> set[int]:
         except Exception:
             lock.raise_if_lost()
             logger.exception("Could not settle job %s; the others go on", attempt.job_id)
-    # The agent has confirmed at last that what was left on these GPUs is gone.
-    if keys := set(_quarantined_for()):
-        gone = Worker.objects.filter(key__in=keys, ended_at__isnull=False)
-        Gpu.objects.filter(quarantined_for__in=gone.values("key")).update(quarantined_for="")
+    quarantine.lift_for_those_gone()
     return nodes
 
 
@@ -62,11 +59,6 @@ def _unsettled(heard_since: datetime) -> QuerySet[Attempt]:
     is_well = ~is_silent & (Q(attempt__job__reason_code="running") | is_launching)
     workers = Worker.objects.filter(released_at=None).exclude(is_well | is_waited_for, cause="")
     return Attempt.objects.filter(pk__in=workers.values("attempt"), ended_at=None)
-
-
-@prepared
-def _quarantined_for() -> QuerySet[Gpu, str]:
-    return Gpu.objects.exclude(quarantined_for="").values_list("quarantined_for", flat=True)
 
 
 class _Settlement:
@@ -166,7 +158,7 @@ class _Settlement:
     def _abandon(self, worker: Worker) -> None:
         """Stop charging, but hand its GPUs to nobody until its agent says that it is gone."""
         self._release(worker, self.now)
-        gpus = Gpu.objects.filter(claims__worker=worker).update(quarantined_for=worker.key)
+        gpus = quarantine.impose(worker)
         if not (worker.node.retired_at or worker.lease_ended_at):
             text = (
                 f"Its processes on {worker.node} were not confirmed gone in time. "

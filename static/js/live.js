@@ -4,6 +4,7 @@
 import { isSelected, morph } from "./morph.js";
 import { throttle } from "./throttle.js";
 import { session } from "./session.js";
+import { applySizes } from "./sizes.js";
 import { keepOpen } from "./socket.js";
 import { localizeTimes } from "./times.js";
 
@@ -50,7 +51,10 @@ function showTiles(tiles) {
     parser.innerHTML = tiles[tile.dataset.key];
     const fresh = parser.content.firstChild;
     if (fresh.nodeName === tile.nodeName) morph(tile, fresh);
-    else tile.replaceWith(fresh);
+    else {
+      applySizes(fresh);
+      tile.replaceWith(fresh);
+    }
   }
   highlight();
 }

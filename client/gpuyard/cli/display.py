@@ -43,6 +43,8 @@ def status(job: Job) -> None:
     for attempt in data["attempts"]:
         where = ", ".join(slot["node"] for slot in attempt["placement"])
         where = f" on {where}" if where else ""
+        shares = [slot.get("gpu_share", 1) for slot in attempt["placement"]]
+        where += f" with {shares[0]} of a GPU" if shares and shares[0] < 1 else ""
         where += f" as Slurm's job {number}" if (number := attempt["slurm_job_id"]) else ""
         if len(attempt["placement"]) > 1 and (rank := attempt.get("failed_worker")) is not None:
             where += f". {attempt['placement'][rank]['node']} failed first (--worker {rank})"
@@ -195,8 +197,11 @@ def nodes(found: Sequence[dict[str, Any]]) -> None:
         agent = node.get("agent_version", "")
         if node.get("agent_is_behind"):
             agent = f"{agent or '0.1.0'} (behind)"
-        rows.append((*where, label, states["free"], " ".join(map(str, holders)), out, agent))
-    table(("NAME", "STATE", "RACK", "GPUS", "FREE", "JOBS", "OUT OF USE", "AGENT"), rows)
+        parts = round(sum(gpu.get("free_share", 0) for gpu in gpus if gpu["state"] == "held"), 3)
+        free = f"{states['free']} + {parts:g}" if parts else states["free"]
+        jobs = " ".join(map(str, holders))
+        rows.append((*where, label, free, jobs, out, agent, node.get("sharing", "")))
+    table(("NAME", "STATE", "RACK", "GPUS", "FREE", "JOBS", "OUT OF USE", "AGENT", "SHARED"), rows)
     if any(node.get("agent_is_behind") for node in found):
         echo(
             "An admin upgrades an agent that is behind with the command on the Nodes page.",

@@ -1,4 +1,4 @@
-"""`gpuyard node`: what admins do to one node."""
+"""`gpuyard node`: what admins do to nodes."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from gpuyard.console import echo, table
 
 @click.group()
 def node() -> None:
-    """For admins: check a node, or set its variables."""
+    """For admins: check a node, set its variables, or choose who shares its GPUs."""
 
 
 @node.command()
@@ -52,3 +52,29 @@ def variables(name: str, env: tuple[str, ...], unset: tuple[str, ...], as_json: 
     show(
         as_json, found, lambda: table(("NAME", "VALUE"), [*found.items()]) if found else echo(none)
     )
+
+
+@node.command()
+@click.argument("choice", type=click.Choice(["never", "team", "anyone"]))
+@click.argument("names", nargs=-1)
+@click.option("--rack", help="Only the nodes in this rack.")
+@click.option("--gpu-type", help="Only the nodes with GPUs of this type.")
+@click.option("--all", "every", is_flag=True, help="All nodes.")
+@json_option
+def sharing(
+    choice: str,
+    names: tuple[str, ...],
+    rack: str | None,
+    gpu_type: str | None,
+    every: bool,
+    as_json: bool,
+) -> None:
+    """Choose whose jobs may share a GPU on these nodes, such as gpu[01-08]. Running jobs go on.
+
+    Jobs on one GPU take turns at computing, and one can slow or crash the others.
+    """
+    if not (names or rack or gpu_type or every):
+        raise click.UsageError("Name the nodes, or give --rack, --gpu-type or --all.")
+    done = Client().set_node_sharing(choice, names, rack=rack, gpu_type=gpu_type, all_nodes=every)
+    counts = f"Changed {len(done['changed'])} of {len(done['nodes'])}"
+    show(as_json, done, lambda: echo(f"{counts} to {choice}. Running jobs go on."))

@@ -11,7 +11,8 @@ from portal.cluster import services as inventory
 from portal.cluster.models import AGENT_BACKEND, Node, NodeState
 from portal.jobs.models import Worker
 from scheduler import wording
-from scheduler.model import Reason, Snapshot, gpu_count
+from scheduler.gpu_shares import as_gpus
+from scheduler.model import Reason, Snapshot, gpu_thousandths
 
 
 class AgentBackend(Backend):
@@ -22,7 +23,8 @@ class AgentBackend(Backend):
         for start in starts:
             ports.assign(start.attempt, start.workers)
             where = ", ".join(worker.node.name for worker in start.workers)
-            gpus = wording.count(gpu_count(start.placement.slots), "GPU")
+            held = as_gpus(gpu_thousandths(start.placement.slots))
+            gpus = wording.count(held, "GPU") if isinstance(held, int) else f"{held} of a GPU"
             yield Started(Reason("starting", f"Placed on {where} with {gpus}."), [*start.claims()])
 
     def connect(self, token: str) -> Session | None:

@@ -30,15 +30,19 @@ WORKLOADS: dict[str, list[dict[str, object]]] = {
         {"name": "pretrain", "gpus": 8, "gpu_types": ["h100", "a100"]},
         {"name": "finetune", "gpus": 4, "min_gpu_memory_gib": 40},
         {"name": "evaluate", "gpus": 1, "gpu_types": ["a100", "v100"]},
+        {"name": "serve", "shared_gpu_memory_gib": 10, "gpu_types": ["v100"]},
     ],
     "vision": [
         {"name": "segment", "gpus": 2},
         {"name": "diffusion", "gpus": 4, "nodes": 2, "gpu_types": ["a100"]},
         {"name": "ablation", "gpus": 1, "interruptible": True},
+        {"name": "notebook", "gpus": 0.25},
+        {"name": "debug", "gpus": 0.5},
     ],
     "robotics": [
         {"name": "rollouts", "gpus": 1, "gpu_types": ["rtx-4090"], "cpus": 12},
         {"name": "policy", "gpus": 2, "gpu_types": ["rtx-4090", "v100"]},
+        {"name": "replay", "gpus": 0.25, "gpu_types": ["rtx-4090"]},
     ],
 }
 

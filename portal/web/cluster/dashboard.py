@@ -13,6 +13,7 @@ from portal.reports.shared_overview import current as current_overview
 from portal.web.cluster import gpu_map
 from portal.web.common import SignedIn
 from scheduler import wording
+from scheduler.gpu_shares import as_gpus
 
 SHOWN_JOBS, SHOWN_ROWS = 3, 6
 EXPLANATIONS = {
@@ -22,6 +23,9 @@ EXPLANATIONS = {
     "short_of_cpus": "The GPUs would do, but their node has too few CPUs left.",
     "short_of_memory": "The GPUs would do, but their node has too little memory left.",
     "scattered": "They suit a waiting job, but too few are free together.",
+    "too_small": "What is left of these shared GPUs is less than any waiting job needs.",
+    "other_team": "Another team's job is on them, and their node shares only within a team.",
+    "not_shared": "The waiting jobs ask for shares, and these GPUs' node is never shared.",
     "over_quota": "The jobs that could use them are held back by a cap or others' guarantees.",
     "admins_only": "They are in the portal's own machine, which runs only admins' jobs.",
     "wrong_type": "No waiting job accepts their type, memory size or node.",
@@ -66,16 +70,25 @@ def fragmentation(request: SignedIn) -> HttpResponse:
         {
             "code": cause,
             "count": count,
+            "in_slivers": cluster.in_slivers[cause],
             "explanation": EXPLANATIONS[cause],
-            "rows": [(node, gpus, jobs.get(job)) for (node, job), gpus in groups[cause].items()],
+            "rows": [
+                (node, _amount(gpus), jobs.get(job)) for (node, job), gpus in groups[cause].items()
+            ],
         }
         for cause, count in cluster.stranded.items()
     ]
+    context = {"causes": causes, "in_slivers": sum(cluster.in_slivers.values())}
     return render(
-        request,
-        "cluster/fragmentation.html",
-        {**gpu_map.context(request, cluster), "causes": causes},
+        request, "cluster/fragmentation.html", gpu_map.context(request, cluster) | context
     )
+
+
+def _amount(gpus: list[overview.GpuView]) -> str:
+    whole = [gpu for gpu in gpus if not gpu.holders]
+    parts = [f"{len(whole)} \N{MULTIPLICATION SIGN} {whole[0].type}"] if whole else []
+    parts += [f"{as_gpus(gpu.free_share)} of GPU {gpu.index}" for gpu in gpus if gpu.holders]
+    return ", ".join(parts)
 
 
 def problems(cluster: overview.Overview, for_admin: bool) -> list[Problem]:

@@ -12,7 +12,7 @@ from portal.web.sockets.overview_feed import MOST_NODES
 DENSE_FROM_GPUS = 160
 NODES_A_PART = 64
 HOLDERS_SHOWN = 12
-COUNTED = ("held", "free", "reserved", "drained", "occupied", "down")
+COUNTED = ("held", "shared", "free", "reserved", "drained", "occupied", "down")
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,10 @@ def context(request: HttpRequest, overview: Overview) -> dict[str, object]:
 
 def _holders(overview: Overview, reader: str) -> dict[str, object]:
     """The reader, and then those who hold the most."""
-    held = Counter(gpu.holder.owner for gpu in overview.gpus if gpu.holder)
+    held = Counter[str]()  # thousandths
+    for gpu in overview.gpus:
+        for holder in gpu.holders:
+            held[holder.owner] += holder.share
     ranked = sorted(held.items(), key=lambda pair: (pair[0] != reader, -pair[1], pair[0]))
     return {"holders": ranked[:HOLDERS_SHOWN], "other_holders": len(ranked[HOLDERS_SHOWN:])}
 
@@ -57,9 +60,9 @@ def _holders(overview: Overview, reader: str) -> dict[str, object]:
 def _words(node: NodeView) -> str:
     words = {node.name, node.rack}
     for gpu in node.gpus:
-        words |= {gpu.type, gpu.state, "stranded" * bool(gpu.stranded)}
-        if holder := gpu.holder:
+        words |= {gpu.type, gpu.state, "stranded" * bool(gpu.stranded), "shared" * gpu.is_shared}
+        for holder in gpu.holders:
             words |= {f"#{holder.job} {holder.name}", holder.owner, holder.team}
-        elif gpu.outside_job:
-            words |= {f"{gpu.outside_job.id} {gpu.outside_job.name}", gpu.outside_job.account}
+        for direct in gpu.outside_jobs:
+            words |= {f"{direct.id} {direct.name}", direct.account}
     return "\n".join(words).lower()

@@ -1,5 +1,5 @@
 from copy import copy
-from typing import Any
+from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
 from django import forms
@@ -10,7 +10,7 @@ from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.http import require_POST
 
 from agents.protocol import version
-from portal.cluster import agent_versions, installer, queries, services
+from portal.cluster import agent_versions, installer, queries, services, sharing
 from portal.cluster.models import Gpu, JoinToken, Node, OutsideJob
 from portal.jobs import external_jobs
 from portal.jobs.models import Worker
@@ -54,7 +54,9 @@ class InvitationForm(forms.ModelForm[JoinToken]):
 class OptionsForm(EditForm, forms.ModelForm[Node]):
     class Meta:
         model = Node
-        fields = ("rack", "trusted")
+        fields = ("rack", "trusted", "sharing")
+        labels: ClassVar = {"sharing": "Its GPUs may be shared"}
+        help_texts: ClassVar = {"sharing": sharing.NOT_ISOLATED}
 
     def __init__(self, data: Any, node: Node) -> None:
         super().__init__(data, instance=copy(node))
@@ -87,7 +89,7 @@ def detail(request: SignedIn, name: str, form: OptionsForm | None = None) -> Htt
         "node": node,
         "gpus": [
             overview.gpu_view(
-                node, g, holders.get(g.pk), samples.get(g.uuid), reserved.get(g.uuid, "")
+                node, g, holders.get(g.pk, ()), samples.get(g.uuid), reserved.get(g.uuid, "")
             )
             for g in node.gpus.all()
         ],

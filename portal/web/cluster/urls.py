@@ -2,13 +2,23 @@
 
 from django.urls import path
 
-from portal.web.cluster import bridges, calendar, charts, dashboard, node_admin, nodes, usage
+from portal.web.cluster import (
+    bridges,
+    calendar,
+    charts,
+    dashboard,
+    node_admin,
+    node_sharing,
+    nodes,
+    usage,
+)
 
 urlpatterns = [
     path("", dashboard.dashboard, name="dashboard"),
     path("fragmentation/", dashboard.fragmentation, name="fragmentation"),
     path("nodes/", nodes.node_list, name="nodes"),
     path("add-node/", nodes.add, name="node-add"),
+    path("node-sharing/", node_sharing.page, name="node-sharing"),
     path("nodes/<name>/", nodes.detail, name="node"),
     path("nodes/<name>/options/", nodes.set_options, name="node-options"),
     path("nodes/<name>/doctor/", node_admin.run_doctor, name="node-doctor"),

@@ -14,8 +14,10 @@ from django.utils.html import format_html, format_html_join
 from django.utils.safestring import mark_safe
 from django.utils.text import Truncator
 
-from portal.reports.overview import GpuView, NodeView, Overview
+from portal.cluster.models import OutsideJob
+from portal.reports.overview import GpuView, Holder, NodeView, Overview
 from portal.web.templatetags.gpuyard import CAUSES, UNKNOWN
+from scheduler.gpu_shares import as_gpus
 
 register = template.Library()
 
@@ -38,7 +40,8 @@ def gpu_tiles(node: NodeView, overview: Overview, reader: str) -> str:
 
 
 def gpu_tile(gpu: GpuView, reader: str, load: float | None = None) -> str:
-    tile = _tile(gpu, bool(gpu.holder and gpu.holder.owner == reader))
+    draw = _shared_tile if gpu.is_shared and not gpu.is_faulty else _tile
+    tile = draw(gpu, reader if _holds(reader, gpu) else "")
     if load is None:
         return tile
     # Users' text has no bare quote or bracket left, so it cannot look like these.
@@ -46,19 +49,77 @@ def gpu_tile(gpu: GpuView, reader: str, load: float | None = None) -> str:
     return tile.replace(f'"utilization">{UNKNOWN}<', f'"utilization">{load:.0f}%<')
 
 
+def _holds(reader: str, gpu: GpuView) -> bool:
+    return any(holder.owner == reader for holder in gpu.holders)
+
+
+def _what(gpu: GpuView) -> str:
+    return f"{'MIG instance on ' * gpu.is_mig}GPU {gpu.index}, {gpu.type}"
+
+
+def _who(holder: Holder) -> str:
+    return f"#{holder.job} {holder.name}, {holder.owner} in {holder.team}"
+
+
+def _who_outside(job: OutsideJob) -> str:
+    return f"{job.scheduler}'s job {job.id} {job.name}, of {job.account or 'someone'}"
+
+
+def _owner_outside(job: OutsideJob) -> str:
+    return f"{job.account or 'someone'} in {job.scheduler}"
+
+
 @lru_cache(maxsize=8192)
-def _tile(gpu: GpuView, is_mine: bool) -> str:
-    what = f"{'MIG instance on ' * gpu.is_mig}GPU {gpu.index}, {gpu.type}"
-    holder = gpu.holder
-    if holder and not gpu.is_faulty:
+def _shared_tile(gpu: GpuView, reader: str) -> str:
+    """Along its top lies a part for each job, as wide as its share, and then what is left."""
+    said = [f"{as_gpus(holder.share)} held by {_who(holder)}" for holder in gpu.holders]
+    parts = format_html_join(
+        "",
+        '<a class="{0}" href="{1}" data-sizes="flex:{2}" title="{3}" aria-label="{3}"></a>',
+        (
+            ("mine" * (holder.owner == reader), reverse("job", args=[holder.job]), holder.share, t)
+            for holder, t in zip(gpu.holders, said, strict=True)
+        ),
+    )
+    for direct in gpu.outside_jobs:
+        said.append(f"{as_gpus(direct.share)} held by {_who_outside(direct)}")
+        parts += format_html('<i class="direct" data-sizes="flex:{}"></i>', direct.share)
+    if gpu.unclaimed:
+        why = f" (stranded: {CAUSES[gpu.stranded.cause].lower()})" if gpu.stranded else ""
+        said.append(_rest(gpu) + why)
+        kind = "sliver" if gpu.stranded else "left" if gpu.free_share else "closed"
+        parts += format_html('<i class="{}" data-sizes="flex:{}"></i>', kind, gpu.unclaimed)
+    owners = [holder.owner for holder in gpu.holders]
+    owners += [direct.account or direct.scheduler for direct in gpu.outside_jobs]
+    first, others = reader or owners[0], len(set(owners)) - 1
+    return format_html(
+        '<div class="gpu held shared{}" data-key="{}" data-gpu="{}" data-index="{}" '
+        'data-sizes="--load:0%" title="{}"><div class="parts">{}</div>'
+        '<span>{}</span><b data-metric="utilization">{}</b></div>',
+        " mine" * bool(reader),
+        *(gpu.uuid, gpu.uuid, gpu.index),
+        "\n".join([f"{_what(gpu)}: shared", *said]),
+        *(parts, f"{first} +{others}" if others else first, UNKNOWN),
+    )
+
+
+def _rest(gpu: GpuView) -> str:
+    return f"{as_gpus(gpu.unclaimed)} {'free' if gpu.free_share else 'closed to new jobs'}"
+
+
+@lru_cache(maxsize=8192)
+def _tile(gpu: GpuView, reader: str) -> str:
+    what = _what(gpu)
+    if gpu.holders and not gpu.is_faulty:
+        holder = gpu.holders[0]
         return format_html(
             '<a class="gpu held{}" href="{}" data-key="{}" data-gpu="{}" data-index="{}" '
             'data-sizes="--load:0%" title="{}">'
             '<span>{}</span><b data-metric="utilization">{}</b></a>',
-            " mine" * is_mine,
+            " mine" * bool(reader),
             reverse("job", args=[holder.job]),
             *(gpu.uuid, gpu.uuid, gpu.index),
-            f"{what}: held by #{holder.job} {holder.name}, {holder.owner} in {holder.team}",
+            f"{what}: held by {_who(holder)}",
             *(holder.owner, UNKNOWN),
         )
     if (direct := gpu.outside_job) and not gpu.is_faulty:
@@ -67,8 +128,7 @@ def _tile(gpu: GpuView, is_mine: bool) -> str:
             'data-sizes="--load:0%" title="{}">'
             '<span>{}</span><b data-metric="utilization">{}</b></div>',
             *(gpu.uuid, gpu.uuid, gpu.index),
-            f"{what}: held by {direct.scheduler}'s job {direct.id} {direct.name}, "
-            f"of {direct.account or 'someone'}",
+            f"{what}: held by {_who_outside(direct)}",
             *(direct.account or direct.scheduler, UNKNOWN),
         )
     note = f"Stranded: {CAUSES[gpu.stranded.cause]}." if gpu.stranded else gpu.note
@@ -89,13 +149,15 @@ def caption_key(node: NodeView) -> str:
 @register.simple_tag
 def node_caption(node: NodeView, reader: str) -> str:
     """Who holds which GPUs, and what is wrong with which. Tiles have no room for either."""
-    is_holder = any(gpu.holder and gpu.holder.owner == reader for gpu in node.gpus)
+    is_holder = any(_holds(reader, gpu) for gpu in node.gpus)
     return _caption(caption_key(node), node.gpus, node.out_because, reader if is_holder else "")
 
 
 @lru_cache(maxsize=2048)
 def _caption(key: str, gpus: tuple[GpuView, ...], out_because: str, reader: str) -> str:
-    lines = [*_holders(gpus, reader), *_remarks(gpus, out_because)]
+    whole = [gpu for gpu in gpus if not gpu.is_shared]
+    shared = [_sharers(gpu, reader) for gpu in gpus if gpu.is_shared]
+    lines = [*_holders(whole, reader), *shared, *_remarks(gpus, out_because)]
     items = format_html_join("", '<li class="{}"><i>{}</i> {}</li>', lines)
     return format_html('<ul class="caption" data-key="{}">{}</ul>', key, items)
 
@@ -103,27 +165,52 @@ def _caption(key: str, gpus: tuple[GpuView, ...], out_because: str, reader: str)
 def _holders(gpus: Iterable[GpuView], reader: str) -> Iterable[tuple[str, str, str]]:
     held: dict[str, list[GpuView]] = defaultdict(list)
     for gpu in gpus:
-        if gpu.holder:
-            held[gpu.holder.owner].append(gpu)
+        if gpu.holders:
+            held[gpu.holders[0].owner].append(gpu)
         elif direct := gpu.outside_job:
-            held[f"{direct.account or 'someone'} in {direct.scheduler}"].append(gpu)
+            held[_owner_outside(direct)].append(gpu)
     for who, own in held.items():
-        jobs = sorted({gpu.holder.job for gpu in own if gpu.holder})
-        links = format_html_join(
-            " ", '<a href="{}">#{}</a>', ((reverse("job", args=[job]), job) for job in jobs)
-        )
+        jobs = sorted({holder.job for gpu in own for holder in gpu.holders})
         name = f"{who} (you)" if who == reader else who
-        yield "mine" * (who == reader), _numbers(own), format_html("{} {}", name, links)
+        yield "mine" * (who == reader), _numbers(own), format_html("{} {}", name, _links(jobs))
+
+
+def _sharers(gpu: GpuView, reader: str) -> tuple[str, str, str]:
+    """As in: ann 0.5 #7 #9, bob 0.25 #8, 0.25 free."""
+    by_owner: dict[str, list[Holder]] = defaultdict(list)
+    for holder in gpu.holders:
+        by_owner[holder.owner].append(holder)
+    parts = [
+        format_html(
+            '<span class="{}">{} {} {}</span>',
+            *(("mine", f"{who} (you)") if who == reader else ("", who)),
+            as_gpus(sum(holder.share for holder in own)),
+            _links(holder.job for holder in own),
+        )
+        for who, own in by_owner.items()
+    ]
+    for direct in gpu.outside_jobs:
+        parts.append(format_html("{} {}", _owner_outside(direct), as_gpus(direct.share)))
+    if gpu.unclaimed:
+        why = f", stranded: {CAUSES[gpu.stranded.cause].lower()}" if gpu.stranded else ""
+        rest = '<span class="muted">{}<span class="cause">{}</span></span>'
+        parts.append(format_html(rest, _rest(gpu), why))
+    return "shares", _numbers([gpu]), format_html_join(", ", "{}", zip(parts))
+
+
+def _links(jobs: Iterable[int]) -> str:
+    links = ((reverse("job", args=[job]), job) for job in jobs)
+    return format_html_join(" ", '<a href="{}">#{}</a>', links)
 
 
 def _remarks(gpus: Iterable[GpuView], out_because: str) -> Iterable[tuple[str, str, str]]:
     alike: dict[tuple[str, str], list[GpuView]] = defaultdict(list)
-    for gpu in gpus:
+    for gpu in (gpu for gpu in gpus if gpu.state != "held"):
         if gpu.stranded and (caveat := CAVEATS.get(gpu.stranded.cause)):
             alike["caveat", f"free, but {caveat}"].append(gpu)
         elif gpu.stranded:
             alike["cause", f"free, stranded: {CAUSES[gpu.stranded.cause].lower()}"].append(gpu)
-        elif gpu.state not in ("free", "held"):
+        elif gpu.state != "free":
             note = Truncator(gpu.note or out_because).chars(NOTE_CHARACTERS)
             alike[f"out {gpu.state}", f"{gpu.state}: {note}" if note else gpu.state].append(gpu)
     return ((kind, _numbers(own), text) for (kind, text), own in alike.items())

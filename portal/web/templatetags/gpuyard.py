@@ -12,6 +12,7 @@ from portal.jobs import external_jobs, interactive, sweeps
 from portal.jobs.fields import Resources
 from portal.jobs.models import ENDED, Job
 from scheduler import wording
+from scheduler.gpu_shares import as_gpus
 
 register = template.Library()
 
@@ -23,6 +24,9 @@ CAUSES = {
     "short_of_cpus": "Short of CPUs",
     "short_of_memory": "Short of RAM",
     "scattered": "Scattered",
+    "too_small": "Too small",
+    "other_team": "Another team's",
+    "not_shared": "Never shared",
     "over_quota": "Over quota",
     "admins_only": "Admins only",
     "wrong_type": "Wrong type",
@@ -67,6 +71,11 @@ def since(moment: datetime) -> str:
 @register.filter
 def from_now(moment: datetime) -> str:
     return format_wait((moment - timezone.now()).total_seconds())
+
+
+@register.filter
+def in_gpus(thousandths: int) -> int | float:
+    return as_gpus(thousandths)
 
 
 @register.filter

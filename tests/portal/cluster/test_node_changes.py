@@ -36,6 +36,7 @@ def test_lifting_a_quarantine_leaves_the_fault(lab):
 def test_a_stale_options_form_does_not_trust_a_node_again_and_shows_a_conflict(lab):
     agent, browser = lab.agent(), lab.browser(lab.admin)
     form = {"shown": OptionsForm(None, agent.node)["shown"].value(), "trusted": "on"}
+    form["sharing"] = "team"
     lab.api(lab.admin).patch("/api/v1/nodes/n1/", {"trusted": False})
     browser.post("/nodes/n1/options/", form | {"rack": "r1"})
     assert (agent.node.rack, agent.node.trusted) == ("r1", False)

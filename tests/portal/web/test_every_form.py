@@ -117,6 +117,7 @@ CASES = [
     Case("/scheduler/slurm-names/", "Save", {"name": "typed"}),
     Case("/scheduler/slurm-names/", "Delete"),
     Case("/add-node/", "Make the join", {"rack": "typed"}),
+    Case("/node-sharing/", "Apply", {"sharing": "never"}),
     Case("/nodes/", "Retire"),
     Case("/nodes/n1/", "Save", {"rack": "typed"}),
     Case("/nodes/n1/", "Drain", {"reason": "typed"}),
