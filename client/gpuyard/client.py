@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from gpuyard import batches, environment, snapshot
+from gpuyard import batches, environment
 from gpuyard.connection import Connection
 from gpuyard.errors import GpuyardError
 from gpuyard.fields import Fields
@@ -92,6 +92,8 @@ class Client(Connection):
 
         What .gitignore names, and files that usually hold credentials, go only if `include` does.
         """
+        from gpuyard import snapshot  # slow to import, and rarely needed
+
         limit_bytes = self._request("GET", "snapshots/").json()["max_bytes"]
         choice = snapshot.choose(Path(folder), [include] if isinstance(include, str) else include)
         with tempfile.TemporaryFile() as archive:
@@ -237,7 +239,9 @@ class Client(Connection):
 
 
 def _included_in(folder: os.PathLike[str]) -> tuple[str, ...]:
-    return tuple(folder.include) if isinstance(folder, snapshot.Folder) else ()
+    from gpuyard.snapshot import Folder
+
+    return tuple(folder.include) if isinstance(folder, Folder) else ()
 
 
 def _with_origin(

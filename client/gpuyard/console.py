@@ -5,9 +5,6 @@ import re
 from collections.abc import Iterable, Sequence
 
 import click
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
 
 from gpuyard.printable import one_line, printable
 
@@ -27,6 +24,10 @@ def echo(message: object = "", *, err: bool = False, nl: bool = True) -> None:
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich.console import Console  # slow to import, and many commands print no table
+    from rich.table import Column, Table
+    from rich.text import Text
+
     titles = (Text(one_line(header)) for header in headers)  # a sweep's are its owner's text
     grid = Table(*map(Column, titles), box=None, pad_edge=False, show_header=any(headers))
     for column in grid.columns:

@@ -1,28 +1,47 @@
 """`gpuyard`, the researchers' command."""
 
+import os
+import sys
+from collections import UserDict
+from importlib import import_module
 from typing import Any
 
 import click
 
 from gpuyard import version
-from gpuyard.cli import (
-    account,
-    bulk,
-    changes,
-    completion,
-    curves,
-    defaults,
-    files,
-    interactive,
-    jobs,
-    node,
-    planner,
-    secrets,
-    slurm,
-)
 from gpuyard.console import echo
 from gpuyard.errors import GpuyardError
 from gpuyard.printable import printable
+
+# The commands, by the module that has them under these names.
+MODULES = {
+    "account": ("login", "quotas", "nodes", "usage"),
+    "defaults": ("defaults",),
+    "submit": ("submit", "run", "template"),
+    "jobs": ("jobs", "status", "why", "logs", "wait", "download"),
+    "files": ("files", "cat", "fetch"),
+    "secrets": ("secret",),
+    "node": ("node",),
+    "changes": ("edit", "rerun"),
+    "bulk": ("cancel", "hold", "release", "retry"),
+    "curves": ("metrics", "results"),
+    "slurm": ("slurm",),
+    "interactive": ("shell", "forward", "tool", "extend"),
+    "planner": ("profile", "plan", "train"),
+    "completion": ("completion",),
+}
+
+# Or httpx would load a command line of its own, with a syntax highlighter.
+sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+if "_GPUYARD_COMPLETE" in os.environ:  # click asks for the shell's class before any command
+    import_module("gpuyard.cli.completion")
+
+
+class _ImportedOnUse(UserDict[str, Any]):
+    def __getitem__(self, name: str) -> click.Command:
+        module = import_module(f"gpuyard.cli.{self.data[name]}")
+        command: click.Command = getattr(module, name)
+        return command
 
 
 class Commands(click.Group):
@@ -45,7 +64,11 @@ def _print_version(context: click.Context, _option: click.Parameter, asked: bool
         context.exit()
 
 
-@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=Commands,
+    commands=_ImportedOnUse({name: module for module, names in MODULES.items() for name in names}),
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.option(
     "-V",
     "--version",
@@ -60,21 +83,3 @@ def main() -> None:
 
     Sign in with `gpuyard login URL`, or set GPUYARD_URL and GPUYARD_TOKEN.
     """
-
-
-for _command in (
-    *account.COMMANDS,
-    defaults.defaults,
-    *jobs.COMMANDS,
-    *files.COMMANDS,
-    secrets.secret,
-    node.node,
-    *changes.COMMANDS,
-    *bulk.COMMANDS,
-    *curves.COMMANDS,
-    slurm.slurm,
-    *interactive.COMMANDS,
-    *planner.COMMANDS,
-    completion.completion,
-):
-    main.add_command(_command)

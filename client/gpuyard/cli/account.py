@@ -65,6 +65,3 @@ def usage(as_json: bool, during: str | None, **period: str | None) -> None:
         return show(as_json, report, lambda: display.accounting(report))
     totals = display.usage_totals(Client().usage(**period))
     return show(as_json, totals, lambda: display.usage(totals))
-
-
-COMMANDS = (login, quotas, nodes, usage)

@@ -65,9 +65,7 @@ def _each(act: Callable[[Job], Job], job_ids: tuple[int, ...], as_json: bool) ->
     sys.exit(len(done) < len(job_ids))
 
 
-COMMANDS = (
-    _command("cancel", Job.cancel, "Cancel these jobs, or those of yours that match."),
-    _command("hold", Job.hold, "Keep waiting jobs from starting, until they are released."),
-    _command("release", Job.release, "Let held jobs start."),
-    _command("retry", Job.retry_failed, "Queue failed jobs, or a sweep's failed tasks, again."),
-)
+cancel = _command("cancel", Job.cancel, "Cancel these jobs, or those of yours that match.")
+hold = _command("hold", Job.hold, "Keep waiting jobs from starting, until they are released.")
+release = _command("release", Job.release, "Let held jobs start.")
+retry = _command("retry", Job.retry_failed, "Queue failed jobs, or a sweep's failed tasks, again.")

@@ -109,6 +109,3 @@ def _unset(fields: dict[str, Any], flag: str) -> None:
     else:  # an empty list also overrules a script's #SBATCH line
         is_list = FLAGS[name].combine and name not in ("env", "grid")
         fields[name] = [] if is_list else None
-
-
-COMMANDS = (edit, rerun)

@@ -88,6 +88,3 @@ def _print_results(answer: dict[str, Any], limit: int) -> None:
 
 def _number(value: float | None) -> str:
     return "NaN" if value is None else f"{value:.6g}"
-
-
-COMMANDS = (metrics, results)

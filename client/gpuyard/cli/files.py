@@ -67,6 +67,3 @@ def fetch(job_id: int, paths: tuple[str, ...], to: str | None, as_json: bool, **
     folder = JobFolder(Client(), job_id, **whose)
     saved = [str(file) for path in paths for file in folder.download(path, to or f"job-{job_id}")]
     show(as_json, saved, lambda: echo("\n".join(map(one_line, saved)) or "No file is there."))
-
-
-COMMANDS = (files, cat, fetch)

@@ -175,6 +175,3 @@ def _wait_until_running(job: Job) -> None:
             job.refresh()
     if job.state != "running" and not job.is_sweep:
         raise GpuyardError(f"Job {job.id} is not running. {job.reason}")
-
-
-COMMANDS = (shell, forward, tool, extend)

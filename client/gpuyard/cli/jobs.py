@@ -1,10 +1,8 @@
-"""The commands that submit and follow jobs."""
+"""The commands that list and follow jobs."""
 
 import codecs
 import json
 import sys
-import time
-from contextlib import suppress
 from itertools import islice
 from typing import Any, NoReturn
 
@@ -12,51 +10,14 @@ import click
 
 from gpuyard import units
 from gpuyard.cli import display
-from gpuyard.cli.common import EXIT_INTERRUPTED, PASS_THROUGH, job_argument, json_option, show
-from gpuyard.cli.submission import submission, submission_options
+from gpuyard.cli.common import job_argument, json_option, show
 from gpuyard.client import Client
 from gpuyard.console import echo, write_log, write_log_as_text
-from gpuyard.errors import GpuyardError, UnreachableError
 from gpuyard.job import ENDED, Job
 from gpuyard.printable import one_line
 
 STATES = ("queued", "starting", "running", "stopping", *ENDED)
 EXIT_TIMED_OUT = 124  # as timeout(1)
-
-
-@click.command(context_settings=PASS_THROUGH)
-@submission_options
-@click.option("--dry-run", is_flag=True, help="Say when it would start, and submit nothing.")
-@json_option
-def submit(dry_run: bool, as_json: bool, **options: Any) -> None:
-    """Submit a command or a script file, and print the job's id."""
-    fields = submission(**options)
-    if dry_run:
-        answer = Client().dry_run(**fields)
-        show(as_json, answer, lambda: echo(display.dry_run(answer)))
-    else:
-        announce(Client().submit(**fields), as_json)
-
-
-@click.command(context_settings=PASS_THROUGH)
-@submission_options
-@click.option(
-    "--json", "as_json", is_flag=True, help="Print the ended job as JSON, and its output on stderr."
-)
-def run(as_json: bool, **options: Any) -> None:
-    """Submit, show the output, and exit with the job's code. Ctrl-C cancels the job."""
-    job = Client().submit(**submission(**options))
-    try:
-        echo("\n".join([*job.warnings, f"Job {job.id}: {job.url}"]), err=True)
-        _tell_while_queued(job)
-        write_log(job.logs(follow=True), err=as_json)
-    except KeyboardInterrupt:
-        echo(f"\nCancelled job {job.cancel().id}.", err=True)
-        sys.exit(EXIT_INTERRUPTED)
-    with suppress(GpuyardError):  # the exit code must stay the job's
-        if hint := job.download_hint():
-            echo(hint, err=True)
-    _exit_as(job, as_json)
 
 
 @click.command()
@@ -139,7 +100,7 @@ def logs(job_id: int, as_json: bool, **which: Any) -> None:
 def wait(job_id: int, timeout: int | None, as_json: bool) -> None:
     """Wait until a job ends, and exit with its code."""
     try:
-        _exit_as(Client().job(job_id).wait(timeout), as_json)
+        exit_as(Client().job(job_id).wait(timeout), as_json)
     except TimeoutError as error:
         echo(error, err=True)
         sys.exit(EXIT_TIMED_OUT)
@@ -161,24 +122,6 @@ def download(job_id: int, folder: str | None, attempt: int | None, as_json: bool
     show(as_json, paths, lambda: echo("\n".join(map(one_line, paths))))
 
 
-@click.command()
-@click.argument("name", required=False)
-@click.argument("values", metavar="[NAME=VALUE]...", nargs=-1)
-@json_option
-def template(name: str | None, values: tuple[str, ...], as_json: bool) -> None:
-    """Submit from the template with this name or id. Without one, list them."""
-    client = Client()
-    if name is None:
-        found = client.templates()
-        return show(as_json, found, lambda: display.templates(found))
-    if not all("=" in value for value in values):
-        raise click.UsageError("Write each parameter as NAME=VALUE.")
-    parameters = dict(value.split("=", 1) for value in values)
-    return announce(
-        client.submit_template(int(name) if name.isdecimal() else name, parameters), as_json
-    )
-
-
 def summary(job: Job) -> str:
     return f"Job {job.id}: {job.state}. {job.reason}"
 
@@ -189,18 +132,7 @@ def announce(job: Job, as_json: bool) -> None:
     show(as_json, job.data, lambda: echo(job.id))
 
 
-def _tell_while_queued(job: Job) -> None:
-    last_code = "submitted"
-    while job.state == "queued" and not job.data["attempts"]:
-        if job.data["reason"]["code"] != last_code:
-            last_code = job.data["reason"]["code"]
-            echo(f"Waiting. {job.reason}", err=True)
-        time.sleep(0.1 if last_code == "submitted" else 1)
-        with suppress(UnreachableError):
-            job.refresh()
-
-
-def _exit_as(job: Job, as_json: bool) -> NoReturn:
+def exit_as(job: Job, as_json: bool) -> NoReturn:
     """Only a job that succeeded gives 0, even if another exited so when told to stop."""
     if as_json:
         echo(json.dumps(job.data, indent=2))
@@ -208,6 +140,3 @@ def _exit_as(job: Job, as_json: bool) -> NoReturn:
         sys.exit(0)
     echo("\n".join(filter(None, [summary(job), display.other_log_hint(job)])), err=True)
     sys.exit(job.exit_code or 1)
-
-
-COMMANDS = (submit, run, jobs, status, why, logs, wait, download, template)

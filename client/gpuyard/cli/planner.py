@@ -258,6 +258,3 @@ def _write(path: Path | None, document: object) -> None:
             path.write_text(json.dumps(document) + "\n")
     except OSError as error:
         raise PlanError(f"Cannot write {path}: {error.strerror}.") from None
-
-
-COMMANDS = (profile, plan, train)
