@@ -181,6 +181,19 @@ class Client(Connection):
         path, body = f"nodes/{quote(name, safe='')}/variables/", {"variables": dict(changes)}
         return dict(self._request("PATCH", path, json=body).json()["variables"])
 
+    def set_node_sharing(
+        self,
+        sharing: str,
+        nodes: Sequence[str] = (),
+        rack: str | None = None,
+        gpu_type: str | None = None,
+        all_nodes: bool = False,
+    ) -> dict[str, Any]:
+        """For admins: whose jobs may share a GPU on these nodes: "never", "team" or "anyone"."""
+        which = {"nodes": list(nodes), "rack": rack, "gpu_type": gpu_type, "all": all_nodes}
+        body = {"sharing": sharing} | {name: value for name, value in which.items() if value}
+        return dict(self._request("POST", "node-sharing/", json=body).json())
+
     def me(self) -> dict[str, Any]:
         """The user whose token this is."""
         return dict(self._request("GET", "me/").json())

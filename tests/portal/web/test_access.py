@@ -59,6 +59,7 @@ READS += (
 )
 ADMIN_PAGES = (
     "add-node/",
+    "node-sharing/",
     "people/add-team/",
     "people/add-user/",
     "people/teams/vision/",
@@ -235,6 +236,8 @@ ROUTES = [
     ("POST", "nodes/n1/doctor/", {}, ADMIN),
     ("GET", "api/v1/nodes/n1/variables/", None, ADMIN),
     ("PATCH", "api/v1/nodes/n1/variables/", {"variables": {"A": "1"}}, ADMIN),
+    ("POST", "api/v1/node-sharing/", {"sharing": "never", "all": True}, ADMIN),
+    ("POST", "node-sharing/", {"sharing": "never"}, ADMIN),
     ("GET", "nodes/n1/variables/", None, ADMIN),
     ("POST", "nodes/n1/variables/", {"variables": "A=1"}, ADMIN),
     ("POST", "api/v1/agent/join/", {"name": "n9"}, NOBODY),
