@@ -1,4 +1,7 @@
-"""Stranded GPUs, which are free but of no use to any waiting job, and why each one is."""
+"""Stranded GPUs, which are free but of no use to any waiting job, and why each one is.
+
+A sliver is the stranded part of a shared GPU.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
@@ -28,7 +31,8 @@ from scheduler.placement.options import option_finder
 # Ordered by how near a job comes to using the GPU. Of all jobs' causes, a GPU gets the first.
 CAUSES = (
     *("paused", "policy_order", "booked_soon", "short_of_cpus", "short_of_memory"),
-    *("scattered", "over_quota", "admins_only", "wrong_type", "reserved"),
+    *("scattered", "other_team", "too_small", "over_quota", "admins_only", "not_shared"),
+    *("wrong_type", "reserved"),
 )
 _USABLE = "usable"  # by a job that the next round starts
 _NEARNESS = {cause: number for number, cause in enumerate((_USABLE, *CAUSES))}
@@ -54,6 +58,7 @@ class Opening:
 class Fragmentation:
     stranded: Mapping[str, Stranded]  # by GPU UUID
     openings: tuple[Opening, ...]
+    slivers: Mapping[str, Stranded]  # by the UUID of the shared GPU
 
 
 class _Demand(NamedTuple):
@@ -68,15 +73,16 @@ class _Demand(NamedTuple):
 def measure(
     snapshot: Snapshot, policy: Policy, paused: bool = False, passed_over: Collection[int] = ()
 ) -> Fragmentation:
-    """Find the stranded GPUs, and the largest job of each GPU type that could start now.
+    """Find stranded GPUs and slivers, and the largest job of each GPU type that could start now.
 
     `passed_over` are the jobs that the policy left waiting although they fitted. A GPU in a booking
     that has begun is not free, so it is never stranded.
     """
     idle, windows = Ledger.free(snapshot), BookingWindows(snapshot, policy.min_run_s)
+    shared = {uuid for room in idle.rooms.values() for uuid in room.shared}
     kept = _set_aside(snapshot, idle)
     free = outside(idle, windows.open)
-    rooms = [room for room in free.rooms.values() if room.gpus]
+    rooms = [room for room in free.rooms.values() if _not_full(room)]
     nearest: dict[str, tuple[int, int]] = {}
     clear: dict[tuple[BookingWindow, ...], Ledger] = {}
     for demand, job in _demands(snapshot, policy, windows).items() if rooms else ():
@@ -90,7 +96,12 @@ def measure(
     for uuid, miss in kept.items():
         if not any(uuid in window.gpus for window in windows.open):
             stranded[uuid] = miss
-    return Fragmentation(stranded, () if paused else _openings(free))
+    slivers = {uuid: stranded.pop(uuid) for uuid in sorted(shared.intersection(stranded))}
+    return Fragmentation(stranded, () if paused else _openings(free), slivers)
+
+
+def _not_full(room: Room) -> list[Gpu]:
+    return room.gpus + [card.gpu for card in room.shared.values() if card.free]
 
 
 def _set_aside(snapshot: Snapshot, free: Ledger) -> dict[str, Stranded]:
@@ -145,7 +156,7 @@ def _demands(snapshot: Snapshot, policy: Policy, windows: BookingWindows) -> dic
 def _misses(
     demand: _Demand, rooms: list[Room], idle: Ledger, clear: Ledger, if_it_fits: str
 ) -> Iterator[tuple[str, str]]:
-    """For each free GPU, why this job is not on it. `clear` is `idle` without the booked GPUs."""
+    """For each GPU with room, why this job is not on it. `clear` is `idle` less what is booked."""
     request, shape = demand.request, demand.shape
     fits = _Fits(idle, on_each_type(request, shape, clear))
     unbooked = _Fits(idle, on_each_type(request, shape, idle)) if demand.barring else fits
@@ -153,12 +164,13 @@ def _misses(
     def cause(node: Node, gpu: Gpu) -> str:
         left = clear.rooms.get(node.name)
         if not (request.accepts(gpu) and request.may_use(node)):
-            is_shut_out = node.admins_only and request.by_member and request.accepts(gpu)
-            return "admins_only" if is_shut_out else "wrong_type"
+            return _why_unsuitable(request, node, gpu)
         if not demand.over_quota.isdisjoint((gpu.type, ANY)):
             return "over_quota"
-        if left is None or (demand.barring and gpu not in left.gpus):
+        if left is None or (demand.barring and not left.left_of(gpu.uuid)):
             return "booked_soon"
+        if gpu.uuid in left.shared or request.is_shared:
+            return _obstacle_on_gpu(request, left, gpu) or if_it_fits
         if gpu.uuid in fits.gpus or (gpu.type in fits.types and not _obstacle(demand, left, gpu)):
             return if_it_fits
         obstacle = _obstacle(demand, idle.rooms[node.name], gpu)
@@ -166,7 +178,22 @@ def _misses(
             return "booked_soon"  # not this GPU, but others that the job needs with it
         return obstacle or "scattered"
 
-    return ((gpu.uuid, cause(room.node, gpu)) for room in rooms for gpu in room.gpus)
+    return ((gpu.uuid, cause(room.node, gpu)) for room in rooms for gpu in _not_full(room))
+
+
+def _why_unsuitable(request: Request, node: Node, gpu: Gpu) -> str:
+    if not request.accepts(gpu):
+        return "wrong_type"
+    if node.admins_only and request.by_member:
+        return "admins_only"
+    return "not_shared" if request.is_shared and node.sharing == "never" else "wrong_type"
+
+
+def _obstacle_on_gpu(request: Request, room: Room, gpu: Gpu) -> str | None:
+    """For a share, or for a whole job on a shared GPU."""
+    if room.left_of(gpu.uuid) < request.share_of(gpu):
+        return "too_small"
+    return _shortage(request, room, 1) if room.free_of(gpu.uuid, request.team) else "other_team"
 
 
 class _Fits:
@@ -186,7 +213,11 @@ def _obstacle(demand: _Demand, room: Room, gpu: Gpu) -> str | None:
         return "scattered"
     if request.whole_nodes and sum(map(request.accepts, room.node.gpus)) != wanted:
         return "scattered"
-    cpus, memory_mib = room.least(request, wanted)
+    return _shortage(request, room, wanted)
+
+
+def _shortage(request: Request, room: Room, gpus: int) -> str | None:
+    cpus, memory_mib = room.least(request, gpus)
     if cpus > room.cpus:
         return "short_of_cpus"
     return "short_of_memory" if memory_mib > room.memory_mib else None

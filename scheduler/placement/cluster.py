@@ -51,6 +51,17 @@ class Cluster:
             self._alike[cards, serves] |= self.bit[node.name]
             pools[node.pool] |= self.bit[node.name]
         self.racks, self.pools = list(racks.values()), list(pools.values())
+        self.kinds = list(self._alike.values())
+        self.kind_of = {
+            node.name: n for n, kind in enumerate(self.kinds) for node in self.each(kind)
+        }
+        self.twins: dict[str, int] = {}  # the nodes of its kind and size, itself included
+        for kind in self.kinds:
+            sizes = defaultdict(list)
+            for node in self.each(kind):
+                sizes[len(node.gpus), node.cpus, node.memory_mib].append(node.name)
+            for names in sizes.values():
+                self.twins.update(dict.fromkeys(names, self.mask(names)))
         self._suitable: dict[object, dict[str, int]] = {}
 
     def mask(self, names: Iterable[str]) -> int:

@@ -3,9 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
+from scheduler.gpu_shares import WHOLE_GPU
 from scheduler.model import Gpu, Request, Run, Slots, Snapshot
 from scheduler.placement.cluster import ANY, EVERYWHERE, Cluster, index
 from scheduler.placement.room import Room as Room
+
+GAP_STEP = 50  # thousandths
 
 
 class Ledger:
@@ -16,6 +19,9 @@ class Ledger:
         self.with_free = {kind: [0] * (cluster.widest + 1) for kind in cluster.types}
         # By type, the nodes with a shared GPU that is not full. The two above count whole GPUs.
         self.with_part = dict.fromkeys(cluster.types, 0)
+        # The same nodes by type, by the team that may join ("" for any), and by the gap's size.
+        self._with_gap: dict[tuple[str, str, int], int] = {}
+        self._idle = 0  # the nodes on which nothing is taken
         for room in rooms.values():
             self._count(room, 1)
 
@@ -48,6 +54,7 @@ class Ledger:
         other.rooms, other.free_gpus = self.rooms.copy(), self.free_gpus.copy()
         other.with_free = {kind: masks[:] for kind, masks in self.with_free.items()}
         other.with_part = self.with_part.copy()
+        other._with_gap, other._idle = self._with_gap.copy(), self._idle
         return other
 
     def reset(self, name: str, runs: Iterable[Run]) -> None:
@@ -58,6 +65,25 @@ class Ledger:
 
     def each(self, mask: int) -> Iterator[Room]:
         return (room for node in self.cluster.each(mask) if (room := self.rooms.get(node.name)))
+
+    def each_unlike(self, mask: int) -> Iterator[Room]:
+        """As `each`, but of idle nodes that are alike, only the first."""
+        nodes, twins = self.cluster.nodes, self.cluster.twins
+        while mask:
+            lowest = mask & -mask
+            name = nodes[lowest.bit_length() - 1].name
+            mask &= ~(twins[name] & self._idle) if lowest & self._idle else ~lowest
+            if room := self.rooms.get(name):
+                yield room
+
+    def with_gaps_for(self, request: Request, gpu_type: str) -> Iterator[int]:
+        """The nodes where the share may find room on a shared GPU, the smallest gaps first."""
+        seen, gaps = 0, self._with_gap
+        for size in range(request.share // GAP_STEP, WHOLE_GPU // GAP_STEP):
+            nodes = gaps.get((gpu_type, "", size), 0) | gaps.get((gpu_type, request.team, size), 0)
+            if nodes & ~seen:
+                yield nodes & ~seen
+                seen |= nodes
 
     def with_at_least(self, gpu_type: str, gpus: int) -> int:
         return sum(self.with_free[gpu_type][gpus:])
@@ -109,15 +135,29 @@ class Ledger:
         self._count(new, 1)
 
     def _count(self, room: Room, sign: int) -> None:
-        name, gpus = room.node.name, room.gpus
+        node, gpus = room.node, room.gpus
+        bit = self.cluster.bit[node.name]
         if room.shared:
-            for kind in {card.gpu.type for card in room.shared.values() if card.free}:
-                self.with_part[kind] ^= self.cluster.bit[name]
+            self._count_gaps(room, bit)
         if not gpus:
             return
+        if (len(gpus), room.cpus, room.memory_mib) == (len(node.gpus), node.cpus, node.memory_mib):
+            self._idle ^= bit
         counts: Iterable[tuple[str, int]] = [(gpus[0].type, len(gpus))]
-        if name in self.cluster.mixed:
+        if node.name in self.cluster.mixed:
             counts = Counter([gpu.type for gpu in gpus]).items()
         for kind, number in counts:
-            self.with_free[kind][number] ^= self.cluster.bit[name]
+            self.with_free[kind][number] ^= bit
             self.free_gpus[kind] += sign * number
+
+    def _count_gaps(self, room: Room, bit: int) -> None:
+        for_anyone = room.node.sharing == "anyone"
+        gaps = {
+            (card.gpu.type, "" if for_anyone else card.holders[0][0], card.free // GAP_STEP)
+            for card in room.shared.values()
+            if card.free
+        }
+        for gap in gaps:
+            self._with_gap[gap] = self._with_gap.get(gap, 0) ^ bit
+        for kind in {kind for kind, _, _ in gaps}:
+            self.with_part[kind] ^= bit

@@ -11,6 +11,7 @@ from scheduler.model import Job, Request, Run, Slots
 from scheduler.placement.cluster import EVERYWHERE, Cluster
 from scheduler.placement.fit import Fit, Shape, find, may_spread, scatter, shape_for, types_for
 from scheduler.placement.ledger import Ledger
+from scheduler.placement.mix import Mix
 from scheduler.speeds import Speeds, Tier, price
 
 # Speeds closer than this count as equal, so that noise does not undo packing.
@@ -121,12 +122,14 @@ class OptionFinder:
             known = self._run_rates[run.job.id] = run, rates
         return known[1]
 
-    def fit(self, request: Request, option: Option, ledger: Ledger, within: int) -> Fit | None:
+    def fit(
+        self, request: Request, option: Option, ledger: Ledger, within: int, mix: Mix | None = None
+    ) -> Fit | None:
         within &= option.within
         if not self.by_tier and option.shape.nodes is None:
             return scatter(request, option.gpus, ledger, option.gpu_type, within)
         one_rack = option.tier is Tier.RACK
-        return find(request, option.shape, ledger, option.gpu_type, within, one_rack)
+        return find(request, option.shape, ledger, option.gpu_type, within, one_rack, mix)
 
     def has_room(self, request: Request, ledger: Ledger, within: int = EVERYWHERE) -> bool:
         """Whether the request fits in any way, however slow."""

@@ -124,17 +124,21 @@ class Room:
         card = self.shared.get(uuid) if self.node.sharing != "anyone" else None
         return 0 if card and any(other != team for other, _ in card.holders) else self.left_of(uuid)
 
+    def joinable(self, request: Request) -> list[Gpu]:
+        """The shared GPUs that have room for this share."""
+        return [
+            gpu
+            for gpu in self.node.gpus
+            if (card := self.shared.get(gpu.uuid))
+            and card.free >= request.share_of(gpu)
+            and self.free_of(gpu.uuid, request.team)
+            and request.accepts(gpu)
+        ]
+
     def open_to(self, request: Request) -> list[Gpu]:
         """The GPUs that the request accepts and finds room on. Those already shared come first."""
-        gpus = self.gpus
-        if self.shared and request.is_shared:
-            begun = [
-                card.gpu
-                for uuid, card in self.shared.items()
-                if card.free and self.free_of(uuid, request.team) >= request.share_of(card.gpu)
-            ]
-            gpus = begun + gpus
-        return [gpu for gpu in gpus if request.accepts(gpu)]
+        begun = self.joinable(request) if request.is_shared else []
+        return begun + [gpu for gpu in self.gpus if request.accepts(gpu)]
 
     def holds(self, slot: Slot) -> bool:
         """Whether all of the slot is free."""
