@@ -51,10 +51,6 @@ def worker_of(pid: int, folder: Path) -> str | None:
     return key
 
 
-def descends_from(pid: int, folder: Path) -> bool | None:
-    return None if (key := worker_of(pid, folder)) is None else bool(key)
-
-
 def marked(key: str, variable: str = WORKER_VARIABLE) -> set[int]:
     """The worker's processes by their environment: the last resort once its supervisor is dead."""
     mark = f"{variable}={key}".encode()

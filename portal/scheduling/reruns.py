@@ -33,7 +33,8 @@ def of(
     if verdict.outcome == Outcome.TIMED_OUT and job.resources.continuations:
         reason = _continuation(job, verdict)
         return (reason, None) if reason else None
-    if verdict.outcome not in RETRIED:
+    # One that outgrew its share would do so again, at its new neighbours' risk.
+    if verdict.outcome not in RETRIED or any(worker.over_share_mib for worker in workers):
         return None
     counted = set(RETRIED) - ({Outcome.LOST} if job.resources.lease_s else set())
     # Not since its submission: a tick reads the clock first, so it can place a job before that.

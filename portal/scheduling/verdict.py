@@ -10,6 +10,7 @@ from portal.jobs.environment import causes
 from portal.jobs.models import Attempt, Job, Outcome, Worker
 from portal.jobs.transitions import cancelled
 from portal.monitoring.speeds.models import AttemptSpeed
+from portal.scheduling import gpu_memory
 from scheduler import wording
 from scheduler.model import Reason
 
@@ -78,8 +79,7 @@ def _failure(job: Job, worker: Worker) -> Verdict | None:
             text = f"Ran out of host memory on {node}, at its limit of {limit}. Ask for more."
             reason = Reason("host_memory", text)
         case "gpu_memory":
-            text = f"Ran out of GPU memory on {node}. Try a smaller batch or a larger GPU."
-            reason = Reason("gpu_memory", text)
+            reason = Reason("gpu_memory", gpu_memory.explain(job, worker))
         case "time_limit" | "cancelled":
             outcome, reason = _cut_short(job, worker)
         case "launch_error":

@@ -15,6 +15,7 @@ from agents.protocol.messages import (
     Progress,
     Report,
     Sample,
+    ShareUse,
     WorkerReport,
 )
 from portal.backends.agent import session
@@ -90,17 +91,24 @@ class Agent:
         seen = Progress(source=source, done=done, total=total, rate=rate)
         self.report(progress={self.key(job): seen})
 
-    def sample(self, seconds=0, **by_index):
-        """Let time pass while it reports, as gpu0={...}, what differs from a GPU at work."""
+    def sample(self, seconds=0, shares=(), **by_index):
+        """Let time pass while it reports, as gpu0={...}, what differs from a GPU at work.
+
+        `shares` has, by job, the utilization and the memory of its own processes.
+        """
+        shares = {
+            self.key(job): ShareUse(utilization=percent, memory_used_mib=mib)
+            for job, (percent, mib) in dict(shares).items()
+        }
         usual = {"utilization": 80, "memory_used_mib": 1000, "power_w": 100, "processes": ()}
         samples = {
             d.uuid: Sample(**usual | by_index.get(f"gpu{d.index}", {})) for d in self.devices
         }
         self.session.refresh()
-        self.report(samples=samples)
+        self.report(samples=samples, shares=shares)
         for _ in range(seconds // 10):
             self.lab.ahead += timedelta(seconds=10)
-            self.report(samples=samples)
+            self.report(samples=samples, shares=shares)
         session.note_heartbeats({self.session.node_id})
 
     def end(self, job, exit_code=0, cause="exit", **more):

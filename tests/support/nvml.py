@@ -49,6 +49,10 @@ class StubDriver:
         self.set(0, count=self.count)
         return self.count
 
+    def use(self, handle, memory_mib, percent=0, pid="$BASHPID"):
+        """Shell after which the card lists that process. -1 is a figure that it does not give."""
+        return f"echo {pid} {memory_mib} {percent} >>{self.folder}/{handle}/users"
+
     def three_unlike_orders(self):
         """By index A, B, C; by PCI address B, C, A; by minor number C, A, B."""
         self.card("GPU-A", bus=0xB0, minor=201, utilization=10, name="Tesla T4")

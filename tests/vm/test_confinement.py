@@ -23,7 +23,11 @@ def gpus_of(job):
 
 
 def test_everything_is_enforced(node):
-    assert set(node.facts()["enforced"]) == {"processes", "memory", "cpus", "cpuset", "gpus"}
+    by_cgroups = {"processes", "memory", "cpus", "cpuset", "gpus"}
+    assert set(node.facts()["enforced"]) - {"shares_by_driver"} == {
+        *by_cgroups,
+        "shares_by_watchdog",
+    }
 
 
 def test_two_users_reach_neither_each_others_gpus_and_files_nor_the_agents_token(node):

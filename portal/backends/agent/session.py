@@ -75,7 +75,7 @@ class Session(base.Session):
             self._store(report, news)
             self._reread()
         if report.samples is not None:
-            self._sampling.take(report.samples)
+            self._sampling.take(report.samples, report.shares)
         return self._desired()
 
     def is_routine(self, report: Report) -> bool:
@@ -160,6 +160,8 @@ class Session(base.Session):
                     exit_code=seen.exit_code,
                     detail=seen.detail,
                     time_limit_s=seen.time_limit_s,
+                    share_kept_by=seen.share_kept_by,
+                    over_share_mib=seen.over_share_mib,
                 )
                 if is_stored and seen.ended_at and (seen.outputs_end or seen.files_remarks):
                     _note_files(seen)

@@ -97,12 +97,21 @@ def _check_xids(gpu: Gpu, sample: Sample, now: datetime) -> None:
         if xids.is_fault(xid.code, driver_can_tell=sample.needs_reset is not None):
             _fault(gpu, f"The driver reported {what}.")
         elif xid.code not in xids.HARMLESS:
-            who = "The program caused" if xid.code in xids.OF_THE_PROGRAM else "The driver reported"
-            text = f"{who} {what} on {gpu}."
-            for job in faults.jobs_on([gpu])[:1]:
-                JobEvent.objects.create(job=job, at=now, text=text)
+            _note_on_timelines(gpu, xid.code, now)
     if new:
         _store(gpu, xid_seen_at=max(xid.at for xid in new))
+
+
+def _note_on_timelines(gpu: Gpu, code: int, now: datetime) -> None:
+    """The driver does not say which process it was, so on a shared GPU nobody is blamed."""
+    what, jobs = xids.describe(code), faults.jobs_on([gpu])
+    if sharing := [job for job in jobs if job.resources.is_shared]:
+        jobs = sharing
+        text = f"The driver reported {what} on {gpu}. It may concern any job that shares that GPU."
+    else:
+        who = "The program caused" if code in xids.OF_THE_PROGRAM else "The driver reported"
+        jobs, text = jobs[:1], f"{who} {what} on {gpu}."
+    JobEvent.objects.bulk_create(JobEvent(job=job, at=now, text=text) for job in jobs)
 
 
 def _check_ecc(gpu: Gpu, sample: Sample) -> None:

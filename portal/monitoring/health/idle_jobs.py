@@ -22,6 +22,7 @@ from portal.monitoring.telemetry import claim_meter, cpu
 from portal.notifications import services as notices
 from portal.people.models import User
 from scheduler import wording
+from scheduler.gpu_shares import WHOLE_GPU
 
 IDLE_BELOW_CORES = 0.05
 
@@ -47,13 +48,13 @@ def check(now: datetime) -> None:
         Idling.objects.all().delete()
         return
     claims = GpuClaim.objects.filter(ended_at=None, worker__attempt__job__state=State.RUNNING)
-    rows = list(claims.values_list("pk", "worker__node", "worker__attempt"))
+    rows = list(claims.values_list("pk", "worker__node", "worker__attempt", "share"))
     means = claim_meter.utilizations(
-        {node for _, node, _ in rows}, now.timestamp(), options.idle_after_s
+        {node for _, node, _, _ in rows}, now.timestamp(), options.idle_after_s
     )
     loads = defaultdict(list)
-    for claim, _, attempt in rows:
-        loads[attempt].append(means.get(claim))
+    for claim, _, attempt, share in rows:  # in percent of what it holds
+        loads[attempt].append(means[claim] * WHOLE_GPU / share if claim in means else None)
     noted = set(Idling.objects.values_list("pk", flat=True))
     interactive = claims.filter(worker__attempt__job__stored_resources__interactive=True)
     in_use = {
@@ -112,7 +113,7 @@ def _warn_or_cancel(
     if not row.warned_at and not state.extended_until:
         row.warned_at = now
         title = "leaves GPUs idle" if held else "is idle"
-        notices.alert_owner(state.job, title, _warning(idle, held, wait_s, options))
+        notices.alert_owner(state.job, title, _warning(state, wait_s, options))
     elif state.reclaim_at and state.reclaim_at <= now:
         jobs.cancel(state.job, by=None, for_idling=True)
         text = f"{'Its GPUs' if held else 'It'} stayed idle after the warning."
@@ -126,16 +127,18 @@ def _reclaim_after_s(job: Job, options: ClusterOptions) -> int | None:
     return options.reclaim_after_s
 
 
-def _warning(idle: int, held: int, wait_s: int | None, options: ClusterOptions) -> str:
-    window = format_duration(options.idle_after_s or 0)
-    text = (
-        f"{idle} of its {wording.count(held, 'GPU')} stayed below {options.idle_below_percent:g}% "
-        f"utilization for {window}."
-        if held
-        else f"For {window} it got no input, and used under {IDLE_BELOW_CORES:.0%} of a CPU."
-    )
+def _warning(state: Idle, wait_s: int | None, options: ClusterOptions) -> str:
+    idle, held, is_shared = state.idle_gpus, state.held_gpus, state.job.resources.is_shared
+    window, below = format_duration(options.idle_after_s or 0), f"{options.idle_below_percent:g}%"
+    if is_shared:
+        text = f"For {window} it used under {below} of its share of a GPU."
+    elif held:
+        gpus = wording.count(held, "GPU")
+        text = f"{idle} of its {gpus} stayed below {below} utilization for {window}."
+    else:
+        text = f"For {window} it got no input, and used under {IDLE_BELOW_CORES:.0%} of a CPU."
     if idle < held or wait_s is None:
-        return f"{text} Others could use them."
+        return f"{text} Others could use {'that' if is_shared else 'them'}."
     wait = format_duration(wait_s)
     return f"{text} It is cancelled in {wait}, unless it gets to work or you extend it on its page."
 

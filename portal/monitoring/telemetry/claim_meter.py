@@ -11,6 +11,7 @@ from agents.protocol.messages import HEARTBEAT_S, Sample
 from portal.cluster.models import ClusterOptions
 from portal.core.cache import put
 from portal.monitoring.telemetry.models import Reading
+from portal.monitoring.telemetry.own_use import Held
 
 STORE_EVERY_S = 60.0
 LONGEST_GAP_S = 5 * HEARTBEAT_S  # a sample covers at most this long; the rest is unknown
@@ -55,23 +56,17 @@ class Meter:
         self._sampled_at: datetime | None = None
         self._stored_at: datetime | None = None
 
-    def add(
-        self,
-        samples: Mapping[str, Sample],
-        claims: Mapping[str, tuple[int, datetime]],
-        now: datetime,
-        options: ClusterOptions,
-    ) -> None:
-        """Add one round of samples. `claims` has each held GPU's claim and its start, by UUID."""
+    def add(self, uses: Mapping[Held, Sample], now: datetime, options: ClusterOptions) -> None:
+        """Add one round of samples."""
         since, self._sampled_at = self._sampled_at or now, now
         day, window_s = now.astimezone(options.zone).date(), options.idle_after_s
         self._stored_at = self._stored_at or now
         if day != self._day or (now - self._stored_at).total_seconds() >= STORE_EVERY_S:
             self.store()
         self._day, parts, at = day, {}, now.timestamp()
-        for uuid, (claim, started_at) in claims.items():
+        for (claim, started_at, _, _), sample in uses.items():
             span_s = min(max((now - max(since, started_at)).total_seconds(), 0), LONGEST_GAP_S)
-            step = _step(samples.get(uuid) or Sample(), span_s)
+            step = _step(sample, span_s)
             self._unstored[claim] = _sum(self._unstored.get(claim) or _Sums(), step)
             if window_s:
                 parts[claim] = _slide(self._parts.get(claim, []), step, at, window_s)

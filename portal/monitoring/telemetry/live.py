@@ -23,7 +23,10 @@ class Feed:
         self._key = _key(node_id)
         self._history = history.Recorder(history.node_source(node_id))
 
-    def add(self, samples: Mapping[str, Sample], at: float) -> None:
+    def add(
+        self, samples: Mapping[str, Sample], at: float, shares: Mapping[int, Sample] | None = None
+    ) -> None:
+        """`shares` has the own use of each claim on a shared GPU, for its job's chart."""
         values = {uuid: _values(sample) for uuid, sample in samples.items()}
         processes = {
             uuid: list(map(vars, sample.processes))
@@ -31,7 +34,12 @@ class Feed:
             if sample.processes is not None
         }
         put(self._key, (values, processes), FRESH_S)
-        self._history.add(at, METRICS, values)
+        own = {share_subject(claim): _values(use) for claim, use in (shares or {}).items()}
+        self._history.add(at, METRICS, values | own)
+
+
+def share_subject(claim: int) -> str:
+    return f"claim:{claim}"
 
 
 def record(node_id: int, samples: Mapping[str, Sample], at: float) -> None:

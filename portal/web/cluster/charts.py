@@ -3,6 +3,7 @@
 import gzip
 import re
 import time
+from dataclasses import replace
 from functools import cache
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -28,6 +29,7 @@ CLUSTER_LINES = (
     ("utilization", "utilization", "Mean of all GPUs"),
     ("jobs", "queued_jobs", "Waiting"),
 )
+OF_A_SHARE = "utilization", "memory_used_mib"  # power and heat are also its neighbours'
 PLOTLY_VERSION = version("plotly")
 
 Line = dict[str, Any]
@@ -75,10 +77,22 @@ def job(request: SignedIn, pk: int) -> HttpResponse:
             by_worker[worker.pk] = history.between(
                 history.node_source(worker.node_id), start, end, now
             )
-        by_gpu.setdefault(claim.gpu, []).extend(by_worker[worker.pk])
+        points = by_worker[worker.pk]
+        by_gpu.setdefault(claim.gpu, []).extend(
+            _own_part(points, claim) if claim.is_shared else points
+        )
         names[claim.gpu] = f"{worker.node} GPU"
     lines = [line for gpu, points in by_gpu.items() for line in _gpu_lines(gpu, names[gpu], points)]
     return JsonResponse({"lines": lines})
+
+
+def _own_part(points: list[history.Point], claim: GpuClaim) -> list[history.Point]:
+    """The points with the share's values in place of its card's."""
+    subject, parts = live.share_subject(claim.pk), []
+    for point in points:
+        own = {metric: point.values.get(subject, {}).get(metric) for metric in OF_A_SHARE}
+        parts.append(replace(point, values={claim.gpu.uuid: own}))
+    return parts
 
 
 def _period(request: SignedIn, source: str) -> list[history.Point]:

@@ -189,6 +189,7 @@ def test_signals_and_shells_reach_it_and_a_cancel_leaves_nothing(dock):
     seen = Sample(processes=(GpuProcess(pid=min(pids)), GpuProcess(pid=os.getpid())))
     marked = dock.node.owners().with_outsiders_marked(seen).processes
     assert [process.is_outside for process in marked] == [False, True]
+    assert dock.node.owners().of(min(pids)) == key
 
     dock.node.want(messages.Assignment(key=key, stop=True, warn_for_s=1))
     assert dock.node.ended(key).cause == "stopped"
