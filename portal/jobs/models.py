@@ -96,7 +96,7 @@ class CodeSnapshot(models.Model):
 
 class Job(models.Model):
     owner = models.ForeignKey(User, models.PROTECT, related_name="jobs", db_index=False)
-    team = models.ForeignKey(Team, models.PROTECT, related_name="jobs")
+    team = models.ForeignKey(Team, models.PROTECT, related_name="jobs", db_index=False)
     given_name = models.CharField(max_length=200, blank=True)
     stored_resources = models.JSONField()
     stored_payload = models.JSONField()
@@ -141,6 +141,7 @@ class Job(models.Model):
             models.Index(fields=["state", "id"]),
             models.Index(fields=["owner", "id"]),
             models.Index(fields=["owner", "state"], condition=Q(parent=None), name="top_level"),
+            models.Index(fields=["team", "state"]),
             models.Index(fields=["hold", "state"]),
             models.Index(fields=["parent", "state", "hold"]),
             models.Index(fields=["state"], condition=Q(is_sweep=True), name="sweeps"),
