@@ -34,7 +34,7 @@ def status(job: Job) -> None:
         ("Exit code", job.exit_code),
         ("Command", data["spec"].get("command")),
         ("GPUs", _gpus(job)),
-        ("Efficiency", _efficiency(job)),
+        *_gpu_use(job),
         *((name.title(), _local(data[f"{name}_at"])) for name in ("submitted", "started", "ended")),
         ("Time", _elapsed(job) or None),
     ]
@@ -61,13 +61,24 @@ def other_log_hint(job: Job) -> str:
     return f"{node} failed first. Its output: gpuyard logs {job.id} --worker {rank}"
 
 
-def _efficiency(job: Job) -> str | None:
-    found = job.efficiency() if job.data["started_at"] else None
-    if not found or found["utilization"] is None:
-        return None
-    peak = found["peak_memory_mib"]
-    memory = "" if peak is None else f", at most {peak / 1024:.1f} GiB of GPU memory"
-    return f"{found['utilization']:.0f}% utilization{memory}"
+def _gpu_use(job: Job) -> list[tuple[str, object]]:
+    found = job.efficiency() if job.data["started_at"] else {}
+    rows: list[tuple[str, object]] = []
+    if share := found.get("share"):
+        means = {"driver": ", kept by the driver", "watchdog": ", kept by the watchdog"}
+        kept = {**means, "nothing": ", not enforced"}.get(share["kept_by"], "")
+        what = "simulated GPU" if share["is_simulated"] else "GPU"
+        rows.append(("Share", f"{share['memory_mib'] / 1024:.1f} GiB of {what} memory{kept}"))
+    used = []
+    if (utilization := found.get("utilization")) is not None:
+        used.append(f"{utilization:.0f}% utilization")
+    if (peak := found.get("peak_memory_mib")) is not None:
+        used.append(f"at most {peak / 1024:.1f} GiB of GPU memory")
+    rows.append(("Efficiency", ", ".join(used) or None))
+    if less := found.get("suggested_share"):
+        flags = f"--gpus {less['gpus']}, or --shared-gpu-memory {less['shared_gpu_memory_gib']}G"
+        rows.append(("Next time", f"A share would have done: {flags}"))
+    return rows
 
 
 def quotas(found: Sequence[dict[str, Any]]) -> None:
