@@ -7,7 +7,8 @@ from itertools import groupby
 from statistics import median_low
 
 from scheduler import wording
-from scheduler.fairness.bookings import BookingWindows, closed, hidden
+from scheduler.fairness.amounts import thousandths
+from scheduler.fairness.bookings import BookingWindows, closed, only
 from scheduler.fairness.fairshare import Shares
 from scheduler.fairness.guarantees import Guarantees
 from scheduler.fairness.quota import Quotas
@@ -19,10 +20,12 @@ from scheduler.model import (
     Policy,
     Reason,
     Run,
+    Slot,
     Slots,
     Snapshot,
     Stop,
     gpu_count,
+    gpu_thousandths,
 )
 from scheduler.placement.cluster import ANY, EVERYWHERE, index
 from scheduler.placement.fit import cheapest
@@ -118,8 +121,20 @@ class Draft:
 
     def permits(self, job: Job, gpus: int, gpu_type: str) -> bool:
         """Whether caps and other teams' guarantees let the job take so many GPUs of this type."""
-        within_caps = not self.caps.in_force or self.caps.permits(job, gpus, gpu_type)
-        return within_caps and self.guarantees.barring(job, gpus, gpu_type) is None
+        if not (self.caps.in_force or self.guarantees.in_force):
+            return True
+        amount = thousandths(self.cluster, job.request, gpus, gpu_type)
+        within_caps = not self.caps.in_force or self.caps.permits(job, amount, gpu_type)
+        return within_caps and self.guarantees.barring(job, amount, gpu_type) is None
+
+    def permits_on(self, job: Job, slots: Slots) -> bool:
+        """What `permits` cannot tell without the slots: a mix of types, and a share's card."""
+        is_barred = job.request.is_shared and self.guarantees.barring_on(job, slots) is not None
+        return not is_barred and self.caps.allows(job, slots)
+
+    def amount(self, job: Job, option: Option) -> int:
+        """The thousandths of a GPU that the job holds with this option."""
+        return thousandths(self.cluster, job.request, option.gpus, option.gpu_type)
 
     def may_hold(self, job: Job, slots: Slots) -> bool:
         """Whether caps and bookings let the job hold these slots."""
@@ -137,29 +152,48 @@ class Draft:
         options, found = list(options), None
         with closed(self.free, self.windows.barring(job)) as remaining:
             if own := {uuid for window in self.windows.own(job) for uuid in window.gpus}:
-                nodes = self.cluster.nodes_of(own)
-                others = {gpu.uuid for node in self.cluster.each(nodes) for gpu in node.gpus} - own
-                with hidden(self.free, others):
+                with only(self.free, own) as nodes:
                     found = self._choose(job, options, within & remaining & nodes)
             return found or self._choose(job, options, within & remaining)
 
     def _choose(
         self, job: Job, options: Iterable[Option], within: int
     ) -> tuple[Option, Slots] | None:
+        if not (job.request.is_shared and self.guarantees.in_force):
+            return self._first_fit(job, options, within)
+        options = list(options)
+        found = self._first_fit(job, options, within)
+        if not found and (begun := set(self._joinable(job))):
+            with only(self.free, begun) as nodes:
+                return self._first_fit(job, options, within & nodes)
+        return found
+
+    def _joinable(self, job: Job) -> Iterator[str]:
+        """For a share that others' guarantees keep off free GPUs, those that it may join."""
+        begun, request = set(self.guarantees.must_join(job)), job.request
+        for room in self.free.each(self.cluster.nodes_of(begun)):
+            for gpu in room.open_to(request):
+                slot = Slot(room.node.name, (gpu.uuid,), 0, 0, request.share_of(gpu))
+                if gpu.uuid in begun and self.permits_on(job, (slot,)):
+                    yield gpu.uuid
+
+    def _first_fit(
+        self, job: Job, options: Iterable[Option], within: int
+    ) -> tuple[Option, Slots] | None:
         """The first option that fits. Among options of equal rank, the tightest fit."""
-        free_gpus, request = self.free.free_gpus, job.request
+        request = job.request
         possible = (
             option
             for option in options
-            if (not option.gpu_type or option.gpus <= free_gpus[option.gpu_type])
+            if (not option.gpu_type or self.free.may_hold(request, option.gpu_type, option.gpus))
             and self.permits(job, option.gpus, option.gpu_type)
         )
         for _, equals in groupby(possible, key=rank):
             tried = [
                 (option, self.finder.fit(request, option, self.free, within)) for option in equals
             ]
-            if self.caps.by_type:  # only the fit tells how many GPUs of each type it takes
-                tried = [(o, f) for o, f in tried if f and self.caps.allows(job, f.slots(request))]
+            if self.caps.by_type or request.is_shared:
+                tried = [(o, f) for o, f in tried if f and self.permits_on(job, f.slots(request))]
             if best := cheapest(fit for _, fit in tried):
                 return next(option for option, fit in tried if fit is best), best.slots(request)
         return None
@@ -194,7 +228,7 @@ class Draft:
         (self.free.take if sign > 0 else self.free.give)(slots)
         if not stopping:  # a stopping run still counts toward caps, but not toward shares
             self.caps.add(job, slots, sign)
-            self.shares.add(job, sign * gpu_count(slots))
+            self.shares.add(job, sign * gpu_thousandths(slots))
             self.guarantees.add(job, slots, sign)
 
     def _keep_promises(self, leaving: list[Run]) -> None:
@@ -257,7 +291,7 @@ class Draft:
                 continue
             if slots := self.placed.get(number):
                 where = ", ".join(slot.node for slot in slots)
-                gpus = wording.count(gpu_count(slots), "GPU")
+                gpus = wording.amount(gpu_thousandths(slots))
                 yield Stop(number, number, f"Moved to {gpus} on {where}.")
             elif (other := self._displaced_by(run)) is not None:
                 yield Stop(number, other, f"Preempted {why} job {other}.")
@@ -300,7 +334,7 @@ class Draft:
             promises.append(placement)
             if job.id in self.queued:
                 where = ", ".join(slot.node for slot in slots)
-                gets = wording.count(gpu_count(slots), "GPU")
+                gets = wording.amount(gpu_thousandths(slots))
                 text = f"It gets {gets} on {where} once the jobs there have stopped."
                 self.why[job.id] = Reason(PREEMPTING, text)
         return tuple(starts), tuple(promises)

@@ -4,7 +4,7 @@ On a busy pool no GPU is ever seen free: it goes straight to the next job in the
 job that waits only for outside jobs is handed over too, and waits its turn there.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -12,6 +12,7 @@ from itertools import chain
 from scheduler.cycle import decide
 from scheduler.fairness.bookings import BookingWindows
 from scheduler.fairness.quota import Quotas
+from scheduler.gpu_shares import WHOLE_GPU
 from scheduler.model import Memory, Node, Placement, Plan, Policy, Reason, Run, Slot, Snapshot
 from scheduler.placement.cluster import index
 from scheduler.placement.fit import place
@@ -44,7 +45,10 @@ def with_stand_in_gpus(
     A run in a pool is never moved, since its next place would not be ours to choose.
     """
     pooled = {node.name: node for node in nodes if node.pool}
-    taken = {uuid for run in runs for slot in run.slots for uuid in slot.gpus}
+    taken = Counter[str]()  # thousandths of each GPU
+    for slot in (slot for run in runs for slot in run.slots):
+        for uuid in slot.gpus:
+            taken[uuid] += slot.share
     found = []
     for run in runs:
         if (handed_job := handed.get(run.job.id)) and len(handed_job.gpus) == len(run.slots):
@@ -57,10 +61,11 @@ def with_stand_in_gpus(
 
 
 def _stand_ins(
-    run: Run, handed_job: HandedJob, nodes: Mapping[str, Node], taken: set[str]
+    run: Run, handed_job: HandedJob, nodes: Mapping[str, Node], taken: Counter[str]
 ) -> tuple[Slot, ...]:
     """Stand-in GPUs where the job was planned or, if those are taken, elsewhere in the pool."""
     gpus: dict[str, list[str]] = defaultdict(list)
+    request, share = run.job.request, WHOLE_GPU
     for slot, wanted in zip(run.slots, handed_job.gpus, strict=True):
         planned = [nodes[slot.node]] if slot.node in nodes else []
         for node in chain(
@@ -69,13 +74,17 @@ def _stand_ins(
             if not wanted:
                 break
             outside = node.outside.gpus if node.outside else frozenset()
-            unclaimed = (
-                g.uuid for g in node.gpus if g.type in handed_job.gpu_types and g.uuid not in taken
-            )
-            if stand_ins := sorted(unclaimed, key=outside.__contains__)[:wanted]:
-                gpus[node.name] += stand_ins
-                taken.update(stand_ins)
-                wanted -= len(stand_ins)
+            unclaimed = [
+                gpu
+                for gpu in node.gpus
+                if gpu.type in handed_job.gpu_types
+                and taken[gpu.uuid] + request.share_of(gpu) <= WHOLE_GPU
+            ]
+            unclaimed.sort(key=lambda gpu: (gpu.uuid in outside, -taken[gpu.uuid]))
+            for gpu in unclaimed[:wanted]:
+                gpus[node.name].append(gpu.uuid)
+                taken[gpu.uuid] += (share := request.share_of(gpu))
+                wanted -= 1
     if not gpus:
         return run.slots
     cpus, memory_mib = sum(s.cpus for s in run.slots), sum(s.memory_mib for s in run.slots)
@@ -86,6 +95,7 @@ def _stand_ins(
             tuple(stand_ins),
             cpus * len(stand_ins) // total,
             memory_mib * len(stand_ins) // total,
+            share,
         )
         for node, stand_ins in gpus.items()
     )

@@ -1,14 +1,14 @@
 """How far a running job's time limit may be raised without breaking what others were promised."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from scheduler.fairness.bookings import BookingWindows, reason_code
 from scheduler.fairness.guarantees import Guarantees
 from scheduler.job_lengths import Lengths
+from scheduler.mechanisms.reservations import is_guest
 from scheduler.model import Policy, Reason, Reservation, Run, Slot, Snapshot
-from scheduler.placement.cluster import ANY, index
+from scheduler.placement.cluster import index
 from scheduler.placement.options import option_finder
 
 
@@ -53,10 +53,7 @@ def _borrowing(snapshot: Snapshot, policy: Policy, run: Run) -> Iterator[Ceiling
     guarantees = Guarantees(snapshot, policy, cluster)
     if guarantees.is_firm(run.job):
         return
-    kinds = Counter(cluster.types_in(run.slots))
-    barred = [guarantees.barring(longer, gpus, kind) for kind, gpus in kinds.items()]
-    is_over_in_all = guarantees.barring(longer, run.gpus, next(iter(kinds), ANY)) == ANY
-    if is_over_in_all or any(kind is not None for kind in barred):
+    if guarantees.barring_on(longer, run.slots) is not None:
         text = "It borrows GPUs that are guaranteed to another team, which only a short job may."
         yield Ceiling(policy.short_s, Reason("borrowing", text))
 
@@ -75,11 +72,8 @@ def _waiting_jobs(snapshot: Snapshot, run: Run) -> Iterator[Ceiling]:
 
 
 def _delays(snapshot: Snapshot, run: Run, reservation: Reservation) -> bool:
-    gpus = {uuid for slot in reservation.slots for uuid in slot.gpus}
-
     def must_leave(other: Run) -> bool:
-        holds_some = any(not gpus.isdisjoint(slot.gpus) for slot in other.slots)
-        return other.job.id in reservation.after or holds_some
+        return other.job.id in reservation.after or is_guest(other, reservation)
 
     def lacks_room(slot: Slot) -> bool:
         node = index(snapshot.nodes).by_name.get(slot.node)

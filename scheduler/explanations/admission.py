@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from difflib import get_close_matches
 
 from scheduler import wording
+from scheduler.fairness.amounts import thousandths
 from scheduler.fairness.quota import Quotas
+from scheduler.gpu_shares import WHOLE_GPU, memory_of
 from scheduler.model import Job, Request, Snapshot
 from scheduler.placement.cluster import index
 from scheduler.placement.fit import on_each_type, shape_for
@@ -41,9 +43,10 @@ def refusal(job: Job, gpus: int, snapshot: Snapshot) -> Refusal | None:
 def over_cap(job: Job, gpus: int, snapshot: Snapshot) -> Refusal | None:
     """The cap that the job would break even alone. A spent budget can be waited out."""
     caps = Quotas(replace(snapshot, running=()))
-    cap = caps.refusal(job, gpus)
+    cluster = index(snapshot.nodes)
+    cap = caps.refusal(job, thousandths(cluster, job.request, gpus))
     if caps.by_type and not cap:
-        installed = option_finder(index(snapshot.nodes)).installed
+        installed = option_finder(cluster).installed
         if shape := shape_for(job.request, gpus, installed):
             cap = caps.refusal_on_every(job, on_each_type(job.request, shape, installed))
     return Refusal("gpus", cap.text) if cap and cap.code != "budget_spent" else None
@@ -57,7 +60,8 @@ def misfit(request: Request, gpus: int, installed: Ledger) -> Refusal:
         if is_shut_out or shape_for(as_admin, gpus, installed):
             return ADMINS_ONLY
     return (
-        _no_node(request, installed)
+        (_no_share(request, installed) if request.is_shared else None)
+        or _no_node(request, installed)
         or (_no_such_gpu(request, installed) if gpus else None)
         or _too_many(request, gpus, installed)
         or _short_of_host(request, gpus, installed)
@@ -73,6 +77,30 @@ def unknown_types(request: Request, installed: Ledger) -> Refusal | None:
             "gpu_types", f"There is no GPU type '{name}'. This cluster has {have}.{guess}"
         )
     return None
+
+
+def _no_share(request: Request, installed: Ledger) -> Refusal | None:
+    """Why it cannot have a share of the GPUs that would suit it whole."""
+    whole = replace(request, share=0, share_memory_mib=0)
+    if installed.acceptable(request):
+        return None
+    if not (suitable := installed.acceptable(whole)):
+        return _no_node(whole, installed) or _no_such_gpu(whole, installed)
+    if shared := installed.acceptable(replace(whole, share=1)):
+        largest = max(shared, key=lambda gpu: gpu.memory_mib or 0)
+        most_mib = memory_of(WHOLE_GPU, largest.memory_mib or 0)
+        return Refusal(
+            "shared_gpu_memory_gib",
+            f"No share of a GPU has {wording.memory(request.share_memory_mib)}. The largest is of "
+            f"the {largest.type}, with {wording.memory(most_mib)} ({most_mib} MiB). "
+            "Ask for less, or for whole GPUs.",
+        )
+    return Refusal(
+        "shared_gpu_memory_gib" if request.share_memory_mib else "gpus",
+        f"The job needs {wording.gpus(request, 1)}, and no node allows sharing the "
+        f"{wording.count(len(suitable), 'GPU')} that would suit it. Ask for 1 GPU, or ask an admin "
+        "to allow sharing on the Nodes page.",
+    )
 
 
 def _no_node(request: Request, installed: Ledger) -> Refusal | None:

@@ -7,8 +7,18 @@ from scheduler import wording
 from scheduler.draft import PREEMPTING, Draft
 from scheduler.explanations import admission
 from scheduler.explanations.shortage import SHORTAGES, FreeSpace
+from scheduler.fairness.amounts import thousandths
 from scheduler.mechanisms.reservations import RESERVED
-from scheduler.model import BookingWindow, Job, Plan, Reason, Request, Slots, gpu_count
+from scheduler.model import (
+    BookingWindow,
+    Job,
+    Plan,
+    Reason,
+    Request,
+    Slots,
+    gpu_count,
+    gpu_thousandths,
+)
 from scheduler.placement.cluster import ANY
 from scheduler.placement.fit import Shape
 
@@ -51,7 +61,8 @@ class _Explainer:
         draft, request = self._draft, job.request
         if not (shapes := draft.finder.shapes(request)):
             return self._no_longer_fits(request)
-        if cap := draft.caps.refusal(job, shapes[-1].gpus):
+        least = thousandths(draft.cluster, request, shapes[-1].gpus)
+        if cap := draft.caps.refusal(job, least):
             return cap
         if not draft.finder.ways(request):
             return self._out_of_service(request, shapes[-1])
@@ -60,7 +71,7 @@ class _Explainer:
             return self._rule_against_all(job, fits) or self._passed_over(job, fits)
         if barring and (window := self._window(request, barring)):
             return draft.windows.reason(job, window)
-        if draft.caps.by_type or draft.guarantees.barring(job, shapes[-1].gpus, ANY) is not None:
+        if draft.caps.by_type or draft.guarantees.barring(job, least, ANY) is not None:
             later = self._space(barring, is_empty=True).fits(request)
             if rule := self._rule_against_all(job, later):
                 return rule
@@ -108,16 +119,21 @@ class _Explainer:
         return rules[0] if rules and all(rules) else None
 
     def _rule_against(self, job: Job, slots: Slots) -> Reason | None:
-        draft, gpus = self._draft, gpu_count(slots)
+        draft, amount = self._draft, gpu_thousandths(slots)
         if cap := draft.caps.refusal_on_every(job, [slots]):
             return cap
         kind, *others = set(draft.cluster.types_in(slots)) or {ANY}
-        if (barred := draft.guarantees.barring(job, gpus, ANY if others else kind)) is None:
+        if job.request.is_shared:
+            barred, whole = draft.guarantees.barring_on(job, slots), ", which ties up a whole GPU"
+        else:
+            barred, whole = draft.guarantees.barring(job, amount, ANY if others else kind), ""
+        if barred is None:
             return None
+        reach = wording.figure(draft.guarantees.within_reach(job.team, barred))
         return Reason(
             "guaranteed_to_others",
-            f"Needs {wording.count(gpus, f'{barred} GPU'.strip())}; team {job.team} may keep "
-            f"{draft.guarantees.within_reach(job.team, barred)} more, as the rest are guaranteed "
+            f"Needs {wording.amount(amount, f'{barred} GPU'.strip())}{whole}; "
+            f"team {job.team} may keep {reach} more, as the rest are guaranteed "
             "to other teams. To borrow them, mark the job interruptible, or give it a time limit "
             f"of at most {draft.policy.short_s / 60:g} min if it needs no longer.",
         )

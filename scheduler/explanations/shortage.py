@@ -5,9 +5,11 @@ from dataclasses import replace
 from scheduler import wording
 from scheduler.draft import Draft
 from scheduler.fairness.bookings import outside
+from scheduler.gpu_shares import memory_of
 from scheduler.model import BookingWindow, Job, Reason, Request, Slots
 from scheduler.placement.fit import Shape, find, place
 from scheduler.placement.ledger import Ledger
+from scheduler.placement.room import SharedGpu
 
 SHORTAGES = ("gpus_busy", "scattered", "short_of_cpus", "short_of_memory")
 
@@ -35,9 +37,9 @@ class FreeSpace:
     def shortage(self, request: Request) -> Reason:
         """What a request lacks, given that it does not fit."""
         if request not in self._shortages:
-            if request.suitability not in self._sizes:
-                self._sizes[request.suitability] = self._free_sizes(request)
-            self._shortages[request] = self._shortage(request, self._sizes[request.suitability])
+            if (key := (request.suitability, request.share, request.team)) not in self._sizes:
+                self._sizes[key] = self._free_sizes(request)
+            self._shortages[request] = self._shortage(request, self._sizes[key])
         return self._shortages[request]
 
     def shortage_despite(self, job: Job, kept: Slots) -> Reason | None:
@@ -53,7 +55,7 @@ class FreeSpace:
     def _free_sizes(self, request: Request) -> list[int]:
         """How many free GPUs suit the request, on each node that has any."""
         rooms = self._free.each(self._free.open_to(request))
-        return [size for room in rooms if (size := sum(map(request.accepts, room.gpus)))]
+        return [size for room in rooms if (size := len(room.open_to(request)))]
 
     def _shortage(self, request: Request, sizes: list[int], asker: int | None = None) -> Reason:
         shape = self._draft.finder.shapes(request)[-1]
@@ -61,9 +63,13 @@ class FreeSpace:
             for slot in place(replace(request, cpus=0, memory_mib=0), shape, self._free) or ():
                 if reason := self._short_of_host(request, len(slot.gpus), slot.node, asker):
                     return reason
-        reason = self._short_of_gpus(request, shape, sizes)
-        if (key := (request.suitability, asker)) not in self._notes:
-            self._notes[key] = self._booked(request) + self._kept(request, asker)
+        if request.is_shared:
+            reason = self._short_of_share(request)
+        else:
+            reason = self._short_of_gpus(request, shape, sizes)
+        if (key := (request.suitability, request.share, request.team, asker)) not in self._notes:
+            notes = self._in_part(request), self._booked(request), self._kept(request, asker)
+            self._notes[key] = "".join(notes)
         return replace(reason, text=reason.text + self._notes[key])
 
     def _short_of_host(
@@ -71,7 +77,8 @@ class FreeSpace:
     ) -> Reason | None:
         room = self._free.rooms[node]
         cpus, memory_mib = room.least(request, gpus)
-        where = f"{node} has enough free GPUs, but only" if gpus else f"{node} has only"
+        has = "room on a GPU" if request.is_shared else "enough free GPUs"
+        where = f"{node} has {has}, but only" if gpus else f"{node} has only"
         kept = {n: s for n, slots in self._others_kept(asker) for s in slots if s.node == node}
         if cpus > room.cpus:
             have = wording.count(max(room.cpus, 0), "free CPU")
@@ -104,6 +111,37 @@ class FreeSpace:
             f"{wording.are(suitable)} free, on "
             f"{wording.count(len(sizes), 'node')} with at most {max(sizes, default=0)} on one.",
         )
+
+    def _short_of_share(self, request: Request) -> Reason:
+        needs, rests = f"Needs {wording.gpus(request, 1)}", self._rests(request)
+        if theirs := sum(card.free >= request.share_of(card.gpu) for card in rests):
+            return Reason(
+                "gpus_busy",
+                f"{needs}; only GPUs that another team shares have room ({theirs:,}), "
+                "and their nodes keep teams apart.",
+            )
+        total = self._draft.finder.suitable_gpus(request)
+        if not rests:
+            return Reason("gpus_busy", f"{needs}; of {total:,} that may be shared, none has room.")
+        if request.share_memory_mib:
+            most = wording.memory(max(memory_of(c.free, c.gpu.memory_mib or 0) for c in rests))
+        else:
+            most = wording.figure(max(card.free for card in rests))
+        text = f"{needs}; of {total:,} that may be shared, none has more than {most} free."
+        return Reason("gpus_busy", text)
+
+    def _rests(self, request: Request) -> list[SharedGpu]:
+        """The shared GPUs that would suit the request, and are not full."""
+        nodes, suitable = 0, self._draft.cluster.suitable(request)
+        for kind, mask in self._free.with_part.items():
+            nodes |= mask & suitable.get(kind, 0)
+        cards = (card for room in self._free.each(nodes) for card in room.shared.values())
+        return [card for card in cards if card.free and request.accepts(card.gpu)]
+
+    def _in_part(self, request: Request) -> str:
+        """A sentence on the GPUs that would suit a whole job, but are free only in part."""
+        rests = [] if request.is_shared else self._rests(request)
+        return f" Another {wording.are(len(rests))} partly held by shares." if rests else ""
 
     def _booked(self, request: Request) -> str:
         """A sentence on the idle GPUs that would suit the request, but are booked."""

@@ -79,11 +79,7 @@ def outside(ledger: Ledger, windows: Collection[BookingWindow]) -> Ledger:
         return ledger
     gpus = frozenset[str]().union(*(window.gpus for window in windows))
     whole = frozenset[str]().union(*(window.nodes for window in windows))
-    rooms = {
-        name: Room(r.node, [gpu for gpu in r.gpus if gpu.uuid not in gpus], r.cpus, r.memory_mib)
-        for name, r in ledger.rooms.items()
-        if name not in whole
-    }
+    rooms = {name: room.without(gpus) for name, room in ledger.rooms.items() if name not in whole}
     return Ledger(ledger.cluster, rooms)
 
 
@@ -92,21 +88,30 @@ def closed(ledger: Ledger, windows: Collection[BookingWindow]) -> Iterator[int]:
     """Take the booked GPUs out of the ledger for this block. Yields the nodes that remain."""
     gpus = frozenset[str]().union(*(window.gpus for window in windows))
     whole = ledger.cluster.mask(name for window in windows for name in window.nodes)
-    with hidden(ledger, gpus):
+    with _hidden(ledger, gpus):
         yield ~whole
 
 
 @contextmanager
-def hidden(ledger: Ledger, gpus: Collection[str]) -> Iterator[None]:
+def only(ledger: Ledger, gpus: Collection[str]) -> Iterator[int]:
+    """Yields the nodes of these GPUs. Their other GPUs are out of the ledger for this block."""
+    nodes = ledger.cluster.nodes_of(gpus)
+    there = {gpu.uuid for node in ledger.cluster.each(nodes) for gpu in node.gpus}
+    with _hidden(ledger, there.difference(gpus)):
+        yield nodes
+
+
+@contextmanager
+def _hidden(ledger: Ledger, gpus: Collection[str]) -> Iterator[None]:
     """Take these GPUs out of the ledger for this block."""
     rooms = ledger.each(ledger.cluster.nodes_of(gpus))
-    slots = tuple(
-        Slot(room.node.name, free, 0, 0)
-        for room in rooms
-        if (free := tuple(gpu.uuid for gpu in room.gpus if gpu.uuid in gpus))
-    )
+    slots = tuple(room.part_of(Slot(room.node.name, _among(room, gpus), 0, 0)) for room in rooms)
     ledger.take(slots)
     try:
         yield
     finally:
         ledger.give(slots)
+
+
+def _among(room: Room, gpus: Collection[str]) -> tuple[str, ...]:
+    return tuple([gpu.uuid for gpu in room.node.gpus if gpu.uuid in gpus])

@@ -10,9 +10,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from scheduler.fairness.lines import Turns, lines
+from scheduler.fairness.amounts import thousandths
+from scheduler.fairness.lines import Line, Turns, lines
 from scheduler.fairness.quota import UNLIMITED
-from scheduler.model import Job, Policy, Snapshot
+from scheduler.gpu_shares import WHOLE_GPU
+from scheduler.model import Job, Policy, Request, Run, Snapshot
 from scheduler.placement.cluster import Cluster
 from scheduler.placement.holdings import Member as Member
 from scheduler.placement.holdings import Tally, holdings
@@ -41,10 +43,12 @@ class Shares:
 
     A standing is the GPUs held now, plus half of the average held in the recent past. So it does
     not matter into how many jobs the work is split, or how long they claim to be.
+
+    GPUs are counted in thousandths.
     """
 
     def __init__(self, snapshot: Snapshot, policy: Policy, cluster: Cluster) -> None:
-        self._snapshot, self._gpus = snapshot, cluster.gpus
+        self._snapshot, self._cluster, self._gpus = snapshot, cluster, cluster.gpus * WHOLE_GPU
         running = holdings(cluster, snapshot.running, policy.short_s)
         self._at_first, self._growth = running.gpus, running.growth
         queue = lines(snapshot.queue)
@@ -58,7 +62,8 @@ class Shares:
 
     def _past(self, member: Member) -> float:
         """The GPUs that it held on average in the recent past."""
-        return self._snapshot.usage.get(member, 0.0) / self._mean_life_s / self._mean_price
+        gpus = self._snapshot.usage.get(member, 0.0) / self._mean_life_s / self._mean_price
+        return gpus * WHOLE_GPU
 
     @cached_property
     def _team_past(self) -> dict[str, float]:
@@ -70,6 +75,22 @@ class Shares:
     def add(self, job: Job, gpus: int) -> None:
         self.held[job.team, job.user] += gpus
         self.held_by_team[job.team] += gpus
+
+    def least(self, request: Request) -> int:
+        """The least that a job with this request holds."""
+        return thousandths(self._cluster, request, request.least)
+
+    def lacks(self, member: Member) -> float:
+        return self.due[member] - self.held[member]
+
+    def can_spare(self, run: Run) -> bool:
+        """Whether its owner keeps their share without it, rounded down to a GPU or to its size."""
+        member, step = (run.job.team, run.job.user), min(run.thousandths, WHOLE_GPU) or WHOLE_GPU
+        return self.held[member] - run.thousandths >= self.due.get(member, 0) // step * step
+
+    def has_waiting_share(self, member: Member) -> bool:
+        """Whether any of the user's waiting jobs asks for a part of a GPU."""
+        return bool(self._lines[member].shares)
 
     def in_fair_order(
         self,
@@ -104,8 +125,9 @@ class Shares:
                 turns[member] = Turns(self._lines[member], order, skip, skip_alike)
             if job := turns[member].next():
                 yield job
-                extra[member] += job.request.least * pretend
-                extra[name] += job.request.least * pretend
+                if pretend:
+                    extra[member] += (least := self.least(job.request))
+                    extra[name] += least
                 if turns[member].has_more():
                     standing = self._standing(member, extra[member])
                     heapq.heappush(users[name], (standing, oldest, member))
@@ -114,13 +136,13 @@ class Shares:
 
     def _standing(self, member: Member, extra: int) -> float:
         """Negative for those below their own guarantee, who come first."""
-        held, guarantee = self.held[member] + extra, self._snapshot.user(member[1]).guaranteed_gpus
+        held, guarantee = self.held[member] + extra, self._own_guarantee(member)
         return held / guarantee - 1 if held < guarantee else held + PAST_WEIGHT * self._past(member)
 
     def _team_standing(self, name: str, extra: int) -> tuple[bool, float]:
         """Teams below their guarantee come first."""
         team, held = self._snapshot.team(name), self.held_by_team[name] + extra
-        if held < (guarantee := team.guarantee):
+        if held < (guarantee := team.guarantee * WHOLE_GPU):
             return False, held / guarantee
         return True, (held - guarantee + self._lent_before(name)) / team.weight
 
@@ -130,8 +152,8 @@ class Shares:
         wanted, own, teams = self._wanted(), {}, {}
         for name, users in wanted.items():
             team = self._snapshot.team(name)
-            gpus = min(sum(users.values()), UNLIMITED if team.max_gpus is None else team.max_gpus)
-            own[name], teams[name] = min(gpus, team.guarantee), gpus
+            gpus = min(sum(users.values()), _at_most(team.max_gpus))
+            own[name], teams[name] = min(gpus, team.guarantee * WHOLE_GPU), gpus
         gets: Mapping[str, float] = teams
         if sum(teams.values()) > self._gpus:
             beyond = {
@@ -156,25 +178,36 @@ class Shares:
             team, user = member
             gpus = self._at_first.get(member, 0)
             if not (snapshot.user(user).out_of_budget or snapshot.team(team).out_of_budget):
-                gpus += growth.get(member, 0) + (lines[member].demand if member in lines else 0)
-            found[team][member] = min(gpus, snapshot.user_caps.get(user, UNLIMITED))
+                gpus += growth.get(member, 0) + (
+                    self._demand(lines[member]) if member in lines else 0
+                )
+            found[team][member] = min(gpus, _at_most(snapshot.user_caps.get(user)))
         return found
+
+    def _demand(self, line: Line) -> int:
+        return line.demand + sum([self.least(each) * jobs for each, jobs in line.shares.items()])
+
+    def _own_guarantee(self, member: Member) -> int:
+        return self._snapshot.user(member[1]).guaranteed_gpus * WHOLE_GPU
 
     def _within_team(self, gpus: float, wanted: Mapping[Member, int]) -> dict[Member, float]:
         """Divide a team's GPUs: its users' own guarantees first, then the rest by standing."""
         demands = {m: _Demand(n, 1.0, PAST_WEIGHT * self._past(m)) for m, n in wanted.items()}
         if not self._snapshot.users:
             return _divide(gpus, demands)
-        sure = {
-            m: min(a.gpus, self._snapshot.user(m[1]).guaranteed_gpus) for m, a in demands.items()
-        }
+        sure = {m: min(a.gpus, self._own_guarantee(m)) for m, a in demands.items()}
         if (needed := sum(sure.values())) > gpus:
             return {member: gpus * part / needed for member, part in sure.items()}
         more = {m: _Demand(a.gpus - sure[m], 1.0, a.past + sure[m]) for m, a in demands.items()}
         return {m: sure[m] + part for m, part in _divide(gpus - needed, more).items()}
 
     def _lent_before(self, team: str) -> float:
-        return PAST_WEIGHT * max(self._team_past[team] - self._snapshot.team(team).guarantee, 0)
+        guarantee = self._snapshot.team(team).guarantee * WHOLE_GPU
+        return PAST_WEIGHT * max(self._team_past[team] - guarantee, 0)
+
+
+def _at_most(cap: int | None) -> int:
+    return UNLIMITED if cap is None else cap * WHOLE_GPU
 
 
 class _Demand(NamedTuple):
@@ -186,7 +219,7 @@ class _Demand(NamedTuple):
 def _divide(gpus: float, demands: Mapping[Any, _Demand]) -> dict[Any, float]:
     """Divide GPUs by water-filling: each gets level x weight - past, up to its demand."""
     if len(demands) == 1 or sum([demand.gpus for demand in demands.values()]) <= gpus:
-        return {key: round(min(demand.gpus, gpus), 6) for key, demand in demands.items()}
+        return {key: round(min(demand.gpus, gpus), 3) for key, demand in demands.items()}
     bends = sorted(
         bend
         for demand in demands.values()
@@ -203,6 +236,6 @@ def _divide(gpus: float, demands: Mapping[Any, _Demand]) -> dict[Any, float]:
         gpus -= slope * (at - level)
         level, slope = at, slope + change
     return {
-        key: round(min(max(level * demand.weight - demand.past, 0), demand.gpus), 6)
+        key: round(min(max(level * demand.weight - demand.past, 0), demand.gpus), 3)
         for key, demand in demands.items()
     }

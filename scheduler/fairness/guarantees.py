@@ -1,15 +1,56 @@
 """Guarantees: what each team is owed, which runs borrow it, and which jobs may borrow."""
 
+from collections import defaultdict
+from collections.abc import Iterator
+
 from scheduler.fairness.bookings import BookingWindows
-from scheduler.model import Job, Policy, Run, Slots, Snapshot, gpu_count
+from scheduler.gpu_shares import WHOLE_GPU
+from scheduler.model import Job, Policy, Run, Slots, Snapshot
 from scheduler.placement.cluster import ANY, Cluster
-from scheduler.placement.holdings import Tally, holdings, is_firm
+from scheduler.placement.holdings import Tally, by_kind, holdings, is_firm
 
 _Key = tuple[str, str]  # team and kind
 
 
+class _Count:
+    """Thousandths of a GPU by team and kind.
+
+    What shares leave of a GPU is of no use to a whole job, so it counts as theirs too. Where teams
+    share a GPU, it counts for the one with the largest guarantee.
+    """
+
+    def __init__(self, cluster: Cluster, due: Tally[_Key]) -> None:
+        self._cluster, self._due = cluster, due
+        self.of: Tally[_Key] = Tally()
+        self.beyond: Tally[str] = Tally()  # by kind, what all teams hold beyond their guarantees
+        self.shared: dict[str, Tally[str]] = defaultdict(Tally)  # by UUID and team
+
+    def change(self, team: str, kind: str, by: int) -> None:
+        had, due = self.of[team, kind], self._due[team, kind]
+        self.of[team, kind] = had + by
+        self.beyond[kind] += max(had + by, due) - max(had, due)
+
+    def add(self, team: str, slots: Slots, sign: int) -> None:
+        for kind, amount in by_kind(self._cluster, slots):
+            self.change(team, kind, sign * amount)
+        self.add_rest(team, slots, sign)
+
+    def add_rest(self, team: str, slots: Slots, sign: int) -> None:
+        for slot in slots:
+            for uuid in slot.gpus if slot.share < WHOLE_GPU else ():
+                self._count_rest(uuid, -1)
+                self.shared[uuid][team] += sign * slot.share
+                self._count_rest(uuid, 1)
+
+    def _count_rest(self, uuid: str, sign: int) -> None:
+        shares = self.shared[uuid]
+        if teams := [(self._due[team, ANY], team) for team, share in shares.items() if share]:
+            for kind in {ANY, self._cluster.type_of.get(uuid, ANY)}:
+                self.change(max(teams)[1], kind, sign * max(WHOLE_GPU - sum(shares.values()), 0))
+
+
 class Guarantees:
-    """Counts GPUs by team and kind. A kind is a GPU type, or ANY for the total.
+    """Counts thousandths of a GPU by team and kind. A kind is a GPU type, or ANY for the total.
 
     A job is firm if its GPUs cannot be taken back soon: it may not be preempted, and is not short.
     Firm jobs may hold their own team's guarantee and the GPUs that nobody is guaranteed, but never
@@ -20,90 +61,119 @@ class Guarantees:
         self._snapshot, self._short_s, self._cluster = snapshot, policy.short_s, cluster
         self._due = _due(snapshot, cluster) if policy.name == "default" else Tally()
         self.in_force = bool(self._due)
-        self._spare = {k: cluster.working[k] if k else cluster.gpus for _, k in self._due}
-        for (_, kind), gpus in self._due.items():
-            self._spare[kind] -= gpus
-        self._held: Tally[_Key] = Tally()
-        self._firm: Tally[_Key] = Tally()
+        self._unpromised = {
+            kind: (cluster.working[kind] if kind else cluster.gpus) * WHOLE_GPU
+            for _, kind in sorted(self._due, key=lambda key: key[1])
+        }
+        for (_, kind), amount in self._due.items():
+            self._unpromised[kind] -= amount
+        self._held, self._firm = _Count(cluster, self._due), _Count(cluster, self._due)
         if self.in_force:
             running = holdings(cluster, snapshot.running, policy.short_s)
-            self._held.update(running.of_team)
-            self._firm.update(running.firm)
-        for (name, kind), gpus in self._firm.items():
-            if kind in self._spare:
-                self._spare[kind] -= max(gpus - self._due[name, kind], 0)
+            for count, amounts in ((self._held, running.of_team), (self._firm, running.firm)):
+                for key, amount in amounts.items():
+                    count.change(*key, amount)
+            for run in snapshot.running if running.shared else ():
+                if run.job.request.is_shared and not run.stopping:
+                    for count in self._counting(run.job):
+                        count.add_rest(run.job.team, run.slots, 1)
 
     def is_firm(self, job: Job) -> bool:
         return is_firm(job, self._short_s)
 
     def add(self, job: Job, slots: Slots, sign: int) -> None:
-        for kind, gpus in self._counts(slots):
-            self._held[job.team, kind] += sign * gpus
-            if is_firm(job, self._short_s):
-                self._spare[kind] -= self._beyond(job.team, kind, sign * gpus)
-                self._firm[job.team, kind] += sign * gpus
+        for count in self._counting(job) if self.in_force else ():
+            count.add(job.team, slots, sign)
 
-    def barring(self, job: Job, gpus: int, gpu_type: str) -> str | None:
-        """The kind of GPU that this firm job would take from another team's guarantee, if any."""
-        if not self.in_force or not gpus or not self.is_firm(job):
+    def barring(self, job: Job, amount: int, gpu_type: str) -> str | None:
+        """The kind of GPU that this firm job would take from another team's guarantee, if any.
+
+        For a share, it depends on the card too, so only `barring_on` has the last word.
+        """
+        if not self.in_force or not amount or not self.is_firm(job):
             return None
-        for kind in (ANY, gpu_type) if gpu_type else self._spare:
-            if kind in self._spare and self._beyond(job.team, kind, gpus) > max(
-                self._spare[kind], 0
-            ):
-                return kind
-        return None
+        if job.request.is_shared and any(self._begun()):
+            return None
+        return self._lacking(job.team, max(amount, WHOLE_GPU), gpu_type)
+
+    def barring_on(self, job: Job, slots: Slots) -> str | None:
+        """As `barring`, for these very slots."""
+        if not self.in_force or not self.is_firm(job):
+            return None
+        before = {kind: self._spare(kind) for kind in self._unpromised}
+        self._firm.add(job.team, slots, 1)
+        barred = next(
+            (kind for kind, was in before.items() if self._spare(kind) < min(was, 0)), None
+        )
+        self._firm.add(job.team, slots, -1)
+        return barred
+
+    def must_join(self, job: Job) -> list[str]:
+        """If this firm share may not begin just any GPU, those that have firm shares already."""
+        is_free = not self.is_firm(job) or self._lacking(job.team, WHOLE_GPU, ANY) is None
+        return [] if is_free else list(self._begun())
 
     def within_reach(self, team: str, kind: str) -> int:
-        """How many more GPUs of this kind the team's firm jobs may hold."""
-        own = self._due[team, kind] - self._firm[team, kind]
-        return max(own, 0) + max(self._spare[kind], 0)
+        """How much more of this kind the team's firm jobs may hold."""
+        own = self._due[team, kind] - self._firm.of[team, kind]
+        return max(own, 0) + max(self._spare(kind), 0)
 
     def owed(self, team: str) -> dict[str, int]:
         """The part of its guarantee that the team does not hold now, by kind."""
         asked = self._snapshot.team(team)
         due = {**asked.guaranteed_by_type, ANY: asked.guaranteed_gpus}
-        short = {kind: gpus - self._held[team, kind] for kind, gpus in due.items()}
-        return {kind: gpus for kind, gpus in short.items() if gpus > 0 and self.in_force}
+        short = {kind: gpus * WHOLE_GPU - self._held.of[team, kind] for kind, gpus in due.items()}
+        return {kind: amount for kind, amount in short.items() if amount > 0 and self.in_force}
 
     def borrows(self, run: Run, kind: str) -> bool:
         """Whether the run's team holds more of this kind than it is guaranteed."""
-        team = run.job.team
-        counts = self._counts(run.slots) if kind == ANY else [(kind, 0)]
-        return all(self._held[team, each] > self._due[team, each] for each, _ in counts)
+        team, kinds = run.job.team, self._kinds(run) if kind == ANY else [kind]
+        return all(self._held.of[team, each] > self._due[team, each] for each in kinds)
 
     def can_spare(self, run: Run) -> bool:
         """Whether the run's team would still hold all of its guarantee without the run."""
-        team = run.job.team
+        team, held = run.job.team, self._held.of
+        amounts = by_kind(self._cluster, run.slots) if self.in_force else ()
         return all(
-            self._held[team, kind] - gpus >= self._due[team, kind]
-            for kind, gpus in self._counts(run.slots)
+            held[team, kind] - amount >= self._due[team, kind]
+            for kind, amount in amounts
+            if kind in self._unpromised
         )
 
-    def _beyond(self, team: str, kind: str, gpus: int) -> int:
-        """How many of these further firm GPUs would lie beyond the team's guarantee."""
-        firm, due = self._firm[team, kind], self._due[team, kind]
-        return max(firm + gpus, due) - max(firm, due)
+    def _begun(self) -> Iterator[str]:
+        shared = self._firm.shared.items()
+        return (uuid for uuid, shares in shared if 0 < sum(shares.values()) < WHOLE_GPU)
 
-    def _counts(self, slots: Slots) -> list[tuple[str, int]]:
-        counts = [(ANY, gpu_count(slots))] if self.in_force else []
-        if len(self._spare) > 1:
-            types = self._cluster.types_in(slots)
-            counts += [(kind, types.count(kind)) for kind in set(types) if kind in self._spare]
-        return counts
+    def _counting(self, job: Job) -> list[_Count]:
+        return [self._held, self._firm] if self.is_firm(job) else [self._held]
+
+    def _kinds(self, run: Run) -> list[str]:
+        """Those of the run's GPUs that some team is guaranteed."""
+        if len(self._unpromised) < 2:
+            return list(self._unpromised)
+        return [kind for kind, _ in by_kind(self._cluster, run.slots) if kind in self._unpromised]
+
+    def _lacking(self, team: str, amount: int, gpu_type: str) -> str | None:
+        kinds = (ANY, gpu_type) if gpu_type else self._unpromised
+        guarded = (kind for kind in kinds if kind in self._unpromised)
+        return next((kind for kind in guarded if amount > self.within_reach(team, kind)), None)
+
+    def _spare(self, kind: str) -> int:
+        """What nobody is guaranteed and no firm job holds."""
+        return self._unpromised[kind] - self._firm.beyond[kind]
 
 
 def _due(snapshot: Snapshot, cluster: Cluster) -> Tally[_Key]:
     due: Tally[_Key] = Tally()
     for name, team in snapshot.teams.items():
         if gpus := team.guarantee:
-            due[name, ANY] = gpus
+            due[name, ANY] = gpus * WHOLE_GPU
         for kind, gpus in team.guaranteed_by_type.items():
             if gpus:
-                due[name, kind] = gpus
+                due[name, kind] = gpus * WHOLE_GPU
     for window in BookingWindows(snapshot).open if due and snapshot.windows else ():
         # While it lasts, a team's booking adds to its guarantee.
         for uuid in window.gpus & cluster.type_of.keys() if window.team else ():
             for kind in (ANY, cluster.type_of[uuid]):
-                due[window.team or "", kind] += 1
+                due[window.team or "", kind] += WHOLE_GPU
     return due

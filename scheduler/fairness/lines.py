@@ -9,6 +9,7 @@ from operator import attrgetter
 from typing import Any
 
 from scheduler.changes import FEW, went_and_came
+from scheduler.gpu_shares import WHOLE_GPU
 from scheduler.model import Job, Request
 from scheduler.placement.holdings import Member
 
@@ -27,7 +28,8 @@ class Line:
 
     jobs: Sequence[Job]  # by id
     alike: Mapping[Hashable, Sequence[Job]]  # each group in order of arrival
-    demand: int  # the most GPUs that they could use
+    demand: int  # the most that those of whole GPUs could use, in thousandths
+    shares: Mapping[Request, int]  # how many of the others make each request
 
     def changed(self, went: Sequence[Job], came: Sequence[Job]) -> "Line":
         alike = dict(self.alike)
@@ -35,8 +37,14 @@ class Line:
             alike[key] = _filed(alike.get(key, ()), *changes, _ARRIVAL)
             if not alike[key]:
                 del alike[key]
-        more = sum([job.request.most for job in came]) - sum([job.request.most for job in went])
-        return Line(_filed(self.jobs, went, came, _ID), alike, self.demand + more)
+        demand, shares = self.demand, dict(self.shares)
+        for sign, jobs in ((-1, went), (1, came)):
+            for job in jobs:
+                if not job.request.is_shared:
+                    demand += sign * job.request.most * WHOLE_GPU
+                elif left := shares.pop(job.request, 0) + sign:
+                    shares[job.request] = left
+        return Line(_filed(self.jobs, went, came, _ID), alike, demand, shares)
 
 
 class Turns:
@@ -105,7 +113,7 @@ class Lines:
         return Lines(tuple(queue), lines, requests)
 
 
-_NOBODY = Line((), {}, 0)
+_NOBODY = Line((), {}, 0, {})
 _latest = [Lines((), {}, {})]
 
 

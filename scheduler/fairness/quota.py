@@ -1,19 +1,21 @@
 """Caps on the GPUs that a team or a user holds at once. A spent budget is a cap of 0."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 
 from scheduler import wording
-from scheduler.model import Job, Reason, Slots, Snapshot, Team, User, gpu_count
+from scheduler.gpu_shares import WHOLE_GPU
+from scheduler.model import Job, Reason, Slots, Snapshot, Team, User, gpu_thousandths
 from scheduler.placement.cluster import ANY, index
+from scheduler.placement.holdings import by_kind
 
-UNLIMITED = 1 << 30
+UNLIMITED = 1 << 40
 
 _Holder = tuple[str, str]  # "team" or "user", and the name
 
 
 class Quotas:
-    """Counts GPUs by holder and kind. A kind is a GPU type, or ANY for the total."""
+    """Counts thousandths of a GPU by holder and kind: a GPU type, or ANY for the total."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._caps: dict[tuple[_Holder, str], int] = {}
@@ -31,39 +33,39 @@ class Quotas:
             self.add(run.job, run.slots, 1)
 
     def _note(self, holder: _Holder, cap: int | None, limits: Team | User) -> None:
-        self._caps.update({(holder, kind): n for kind, n in limits.max_by_type.items()})
+        self._caps.update({(holder, kind): n * WHOLE_GPU for kind, n in limits.max_by_type.items()})
         if limits.out_of_budget:
             self._spent.add(holder)
             self._caps[holder, ANY] = 0
         elif cap is not None:
-            self._caps[holder, ANY] = cap
+            self._caps[holder, ANY] = cap * WHOLE_GPU
 
     def add(self, job: Job, slots: Slots, sign: int) -> None:
-        for kind, gpus in self._counts(slots).items() if self.in_force else ():
+        for kind, amount in self._counts(slots).items() if self.in_force else ():
             for holder in _holders(job):
-                self._held[holder, kind] += sign * gpus
+                self._held[holder, kind] += sign * amount
 
     def room(self, job: Job, kind: str = ANY) -> int:
-        """How many more GPUs of this kind the job's team and owner may hold."""
+        """How much more of this kind the job's team and owner may hold."""
         room = UNLIMITED
         for holder in _holders(job) if self.in_force else ():
             if (cap := self._caps.get((holder, kind))) is not None:
                 room = min(room, cap - self._held[holder, kind])
         return max(room, 0)
 
-    def permits(self, job: Job, gpus: int, gpu_type: str) -> bool:
-        return gpus <= self.room(job) and (not self.by_type or gpus <= self.room(job, gpu_type))
+    def permits(self, job: Job, amount: int, gpu_type: str) -> bool:
+        return amount <= self.room(job) and (not self.by_type or amount <= self.room(job, gpu_type))
 
     def allows(self, job: Job, slots: Slots) -> bool:
         counts = self._counts(slots).items() if self.in_force else ()
-        return all(gpus <= self.room(job, kind) for kind, gpus in counts)
+        return all(amount <= self.room(job, kind) for kind, amount in counts)
 
-    def refusal(self, job: Job, gpus: int, kind: str = ANY) -> Reason | None:
-        """The limit that this many more GPUs of this kind would break."""
-        for holder in _holders(job) if self.in_force and gpus else ():
+    def refusal(self, job: Job, amount: int, kind: str = ANY) -> Reason | None:
+        """The limit that so much more of this kind would break."""
+        for holder in _holders(job) if self.in_force and amount else ():
             held, cap = self._held[holder, kind], self._caps.get((holder, kind), UNLIMITED)
-            if held + gpus > cap:
-                return self._reason(holder, kind, gpus)
+            if held + amount > cap:
+                return self._reason(holder, kind, amount)
         return None
 
     def refusal_on_every(self, job: Job, placements: Iterable[Slots]) -> Reason | None:
@@ -71,14 +73,14 @@ class Quotas:
         broken = [
             [
                 no
-                for kind, gpus in self._counts(slots).items()
-                if (no := self.refusal(job, gpus, kind))
+                for kind, amount in self._counts(slots).items()
+                if (no := self.refusal(job, amount, kind))
             ]
             for slots in placements
         ]
         return broken[0][0] if broken and all(broken) else None
 
-    def _reason(self, holder: _Holder, kind: str, gpus: int) -> Reason:
+    def _reason(self, holder: _Holder, kind: str, amount: int) -> Reason:
         code, who = f"{holder[0]}_cap", f"{holder[0].title()} {holder[1]}"
         if holder in self._spent and not kind:
             return Reason(
@@ -86,22 +88,23 @@ class Quotas:
                 f"{who} has spent 100% of this month's budget. "
                 "GPU jobs start again next month, or once an admin raises it.",
             )
-        held, cap = self._held[holder, kind], self._caps[holder, kind]
-        limit = wording.count(cap, f"{kind} GPU".strip())
-        if gpus > cap:
+        held, cap = wording.figure(self._held[holder, kind]), self._caps[holder, kind]
+        limit, needs = wording.amount(cap, f"{kind} GPU".strip()), wording.figure(amount)
+        if amount > cap:
             return Reason(
                 code,
-                f"{who} may hold at most {limit}, and this job needs {gpus}. "
-                + (f"Ask for {cap} or fewer, or ask" if cap else "Ask")
+                f"{who} may hold at most {limit}, and this job needs {needs}. "
+                + (f"Ask for {wording.figure(cap)} or fewer, or ask" if cap else "Ask")
                 + " an admin to raise the cap.",
             )
         return Reason(
-            code, f"{who} holds {held} of its cap of {limit}; this job needs {gpus} more."
+            code, f"{who} holds {held} of its cap of {limit}; this job needs {needs} more."
         )
 
     def _counts(self, slots: Slots) -> dict[str, int]:
-        by_type = Counter(self._cluster.types_in(slots)) if self._cluster else {}
-        return {**by_type, ANY: gpu_count(slots)}
+        if self._cluster is None:
+            return {ANY: gpu_thousandths(slots)}
+        return dict(reversed(by_kind(self._cluster, slots)))  # a type's cap is named first
 
 
 def _holders(job: Job) -> tuple[_Holder, _Holder]:

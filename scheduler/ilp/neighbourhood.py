@@ -39,9 +39,14 @@ def choose(draft: Draft) -> int:
 
 
 def may_move(draft: Draft, run: Run) -> bool:
-    """Whether the run may be moved, now or after its minimum run time."""
+    """Whether the run may be moved, now or after its minimum run time. A share never is."""
     is_loose = run.job.resumable and not run.stopping and run.gpus > 0
-    return is_loose and draft.uses("moves") and draft.is_in_place(run)
+    return (
+        is_loose
+        and not run.job.request.is_shared
+        and draft.uses("moves")
+        and draft.is_in_place(run)
+    )
 
 
 def _tour(draft: Draft) -> list[str]:

@@ -1,4 +1,7 @@
-"""The default policy's use of the ILP: when it runs, whom it may move, and each job's weight."""
+"""The default policy's use of the ILP: when it runs, whom it may move, and each job's weight.
+
+It places whole GPUs only. Shares stay where the greedy pass put them, and count as their owners'.
+"""
 
 import math
 from collections import Counter
@@ -9,6 +12,7 @@ from typing import NamedTuple
 
 from scheduler.draft import Draft
 from scheduler.fairness.fairshare import Member
+from scheduler.gpu_shares import WHOLE_GPU
 from scheduler.ilp import assignment, neighbourhood
 from scheduler.ilp.candidates import IlpJob, Limits
 from scheduler.ilp.neighbourhood import POORLY_PLACED_BELOW
@@ -113,6 +117,8 @@ def _gap_s(draft: Draft) -> float:
 
 def _could_start_better(draft: Draft, number: int) -> bool:
     job = draft.job(number)
+    if job.request.is_shared:
+        return False
     rate = draft.finder.rate(job.profile.speeds, draft.placed[number])
     if chooses_type_for_good(job) and len(draft.queued) > len(draft.placed):
         return True  # another may gain more by its GPUs
@@ -130,7 +136,8 @@ def _holders(draft: Draft, runs: list[Run], nodes: int) -> Iterator[Participant]
     new = [Participant(draft.job(n), s) for n, s in draft.placed.items() if n not in draft.pinned]
     for participant in (*old_enough, *new):
         slots = participant.slots or ()
-        if gpu_count(slots) and not draft.cluster.mask(slot.node for slot in slots) & ~nodes:
+        is_whole = gpu_count(slots) and not participant.job.request.is_shared
+        if is_whole and not draft.cluster.mask(slot.node for slot in slots) & ~nodes:
             yield participant
 
 
@@ -218,8 +225,10 @@ def _limits(draft: Draft, participants: list[Participant]) -> Limits:
     limits = {}
     for owner, gpus in bid.items():
         held, due = draft.shares.held[owner], draft.shares.due.get(owner, 0)
-        least = max(gpus - max(held - math.floor(due), 0), earned[owner]) if len(bid) > 1 else 0
-        limits[owner] = max(least, 0), gpus + max(math.ceil(due) - held, 0)
+        above = held // WHOLE_GPU - math.floor(due / WHOLE_GPU)
+        below = math.ceil((due - held) / WHOLE_GPU)
+        least = max(gpus - max(above, 0), earned[owner]) if len(bid) > 1 else 0
+        limits[owner] = max(least, 0), gpus + max(below, 0)
     return limits
 
 

@@ -12,8 +12,8 @@ def exploring_options(draft: Draft, job: Job) -> list[Option]:
     options, speeds = draft.options(job), job.profile.speeds
     if not options or not speeds.measured_types or not draft.uses("exploration"):
         return options
-    if speeds.tried_types.issuperset(draft.cluster.types):
-        return options
+    if speeds.tried_types.issuperset(draft.cluster.types) or job.request.is_shared:
+        return options  # a run on a shared GPU teaches nothing about speed
     best, left_s = options[0], draft.lengths.likely_left_s(job)
     tries = {
         option.gpu_type: option._replace(rate=best.rate * STEP, is_exploring=True)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 
 from scheduler.draft import Draft
 from scheduler.fairness.fairshare import Member
+from scheduler.gpu_shares import WHOLE_GPU
 from scheduler.job_lengths import waited_s
 from scheduler.model import Job, Request
 
@@ -73,5 +74,5 @@ def _start_each(
 
 def _lacks_guarantee(draft: Draft, member: Member) -> bool:
     team, user = member
-    is_below_own = draft.shares.held[member] < draft.snapshot.user(user).guaranteed_gpus
+    is_below_own = draft.shares.held[member] < draft.snapshot.user(user).guaranteed_gpus * WHOLE_GPU
     return is_below_own or bool(draft.guarantees.owed(team))

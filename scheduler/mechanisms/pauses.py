@@ -4,13 +4,13 @@ The longer such a run has lasted, the longer it is likely to go on. Nobody is pu
 fair share for it, so seeming short only reorders one's own jobs and what others hold in excess.
 """
 
-import math
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import cache
 
 from scheduler.draft import Draft
 from scheduler.fairness.fairshare import Member
+from scheduler.gpu_shares import WHOLE_GPU
 from scheduler.job_lengths import age_s
 from scheduler.mechanisms import preemption
 from scheduler.model import Job, Run
@@ -84,7 +84,7 @@ def _gives_way(draft: Draft, run: Run, taker: Member, priority: int) -> bool:
     giver = run.job.team, run.job.user
     if giver == taker:
         return run.job.priority <= priority
-    if held[taker] >= due[taker] or held[giver] - run.gpus < math.floor(due.get(giver, 0)):
+    if held[taker] >= due[taker] or not draft.shares.can_spare(run):
         return False
     return giver[0] == taker[0] or draft.guarantees.can_spare(run)
 
@@ -92,7 +92,7 @@ def _gives_way(draft: Draft, run: Run, taker: Member, priority: int) -> bool:
 def _cost(draft: Draft, job: Job, run: Run | None = None) -> float:
     """The GPU-seconds that it takes to see the job end."""
     seconds = draft.lengths.seconds_for_an_end(job, run) + draft.policy.restart_cost_s
-    return seconds * (run.gpus if run else job.request.least)
+    return seconds * ((run.thousandths if run else draft.shares.least(job.request)) / WHOLE_GPU)
 
 
 def _run_cost(draft: Draft, run: Run) -> float:

@@ -3,11 +3,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import reduce
 from operator import or_
 from typing import NamedTuple
 
 from scheduler.draft import Draft
+from scheduler.gpu_shares import WHOLE_GPU
 from scheduler.model import Job, Run, Slots
 from scheduler.placement.options import Option
 
@@ -68,8 +70,27 @@ def take_room(draft: Draft, job: Job, room: Clearance, why: str) -> None:
 
 
 def _fits_again(draft: Draft, run: Run, new: Slots) -> bool:
-    nodes = {slot.node for slot in new}
-    return draft.free.holds(tuple(slot for slot in run.slots if slot.node in nodes))
+    """Only the GPUs that the new slots touch are in doubt. It has just left the others."""
+    nodes, gpus = {slot.node for slot in new}, {uuid for slot in new for uuid in slot.gpus}
+    there = (slot for slot in run.slots if slot.node in nodes)
+    return draft.free.holds(
+        tuple(replace(slot, gpus=()) if gpus.isdisjoint(slot.gpus) else slot for slot in there)
+    )
+
+
+class _Step(NamedTuple):
+    """Runs that are of use only if they all stop: one of whole GPUs, or sharers of a GPU."""
+
+    order: int  # of the last of them among the victims
+    runs: list[Run]
+    frees_gpus: bool = True  # if not, only their CPUs and memory can help
+
+    @property
+    def lost(self) -> int:
+        return sum([run.thousandths for run in self.runs if not run.stopping])
+
+    def gpus_on(self, node: str) -> int:
+        return self.frees_gpus * sum([len(s.gpus) for s in self.runs[0].slots if s.node == node])
 
 
 def _node_by_node(
@@ -83,37 +104,68 @@ def _node_by_node(
     bit, suitable = draft.cluster.bit, draft.cluster.suitable(job.request)
     nodes = reduce(or_, (suitable[option.gpu_type] & option.within for option in options))
     need = min(math.ceil(o.gpus / (o.shape.nodes or o.gpus)) for o in options)
+    near = (run for run in victims if any(bit[slot.node] & nodes for slot in run.slots))
+    steps: Iterable[_Step] = (_Step(order, [run]) for order, run in enumerate(near))
+    if job.request.is_shared or draft.holdings.shared:
+        steps = _card_by_card(draft, job, list(near), soonest)
     if need <= 1:
-        yield from (run for run in victims if any(bit[slot.node] & nodes for slot in run.slots))
+        yield from (run for step in steps for run in step.runs)
         return
-    by_node: dict[str, list[_Held]] = defaultdict(list)
-    for order, run in enumerate(victims):
-        for slot in run.slots:
+    by_node: dict[str, list[_Step]] = defaultdict(list)
+    for step in steps:
+        for slot in step.runs[0].slots:
             if bit[slot.node] & nodes:
-                by_node[slot.node].append(_Held(order, run, len(slot.gpus)))
-    costs = {n: _cost(by_node[n], need - len(draft.free.rooms[n].gpus), soonest) for n in by_node}
+                by_node[slot.node].append(step)
+    costs = {
+        node: _cost(node, there, need - len(draft.free.rooms[node].gpus), soonest)
+        for node, there in by_node.items()
+    }
     takes_any_part = not all(option.shape.even for option in options)
     for node in sorted(by_node, key=lambda node: (costs[node], node)):
         if takes_any_part or not costs[node][0]:
-            yield from (held.run for held in by_node[node])
+            yield from (run for step in by_node[node] for run in step.runs)
 
 
-class _Held(NamedTuple):
-    order: int
-    run: Run
-    gpus: int  # on this node
+def _card_by_card(draft: Draft, job: Job, victims: list[Run], soonest: bool) -> list[_Step]:
+    """The sharers of a GPU go together, or their owners would give up much and free nothing."""
+    steps, sharers = [], defaultdict[str, list[Run]](list)
+    order = {run.job.id: number for number, run in enumerate(victims)}
+    for run in victims:
+        if run.gpus and run.slots[0].share < WHOLE_GPU:
+            sharers[run.slots[0].gpus[0]].append(run)
+        else:
+            steps.append(_Step(order[run.job.id], [run], run.gpus > 0))
+    for runs in sharers.values():
+        enough = _enough(draft, job, runs)
+        if enough:
+            steps.append(_Step(order[runs[enough - 1].job.id], runs[:enough]))
+        steps += [_Step(order[run.job.id], [run], False) for run in runs[enough:]]
+    if soonest:
+        return sorted(steps, key=lambda step: step.order)
+    return sorted(steps, key=lambda step: (not step.frees_gpus, step.lost, step.order))
 
 
-def _cost(there: list[_Held], missing: int, soonest: bool) -> tuple[bool, int, int]:
+def _enough(draft: Draft, job: Job, sharers: list[Run]) -> int:
+    """How many of one GPU's sharers must leave until it has room for the job. 0 if none help."""
+    first = sharers[0].slots[0]
+    room = draft.free.rooms[first.node]
+    for count, run in enumerate(sharers, 1):
+        room = room.giving(run.slots[0])
+        if any(gpu.uuid in first.gpus for gpu in room.open_to(job.request)):
+            return count
+    return 0
+
+
+def _cost(node: str, steps: list[_Step], missing: int, soonest: bool) -> tuple[bool, int, int]:
     """The cost of freeing so many GPUs on one node.
 
     Its first item is True if that is impossible.
     """
     lost = last = 0
-    for held in there:
+    for step in steps:
         if missing > 0:
-            missing, last = missing - held.gpus, held.order
-            lost += 0 if held.run.stopping else held.run.gpus
+            missing, last = missing - step.gpus_on(node), max(last, step.order)
+            lost += step.lost
     return (missing > 0, last, lost) if soonest else (missing > 0, lost, last)
 
 

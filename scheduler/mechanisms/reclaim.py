@@ -1,10 +1,9 @@
 """Take GPUs back: for a guarantee, for a fair share, and for a job that has waited too long."""
 
-import math
 from collections.abc import Callable, Sequence
 
 from scheduler.draft import Draft
-from scheduler.fairness.fairshare import Member
+from scheduler.gpu_shares import WHOLE_GPU
 from scheduler.mechanisms import preemption
 from scheduler.mechanisms.reservations import Reservations
 from scheduler.model import Job, Request, Run
@@ -21,7 +20,7 @@ Order = Callable[[Job], tuple[float, ...]]
 
 def for_guarantees(draft: Draft, order: Order, reservations: Reservations) -> None:
     """Start the jobs of teams below their guarantee, preempting borrowers where needed."""
-    guarantees = draft.guarantees
+    guarantees, least = draft.guarantees, draft.shares.least
     teams = {team for team, _ in draft.shares.waiting} if guarantees.in_force else set()
     owed = {team: short for team in teams if (short := guarantees.owed(team))}
     if not owed:
@@ -31,7 +30,7 @@ def for_guarantees(draft: Draft, order: Order, reservations: Reservations) -> No
     hopeless: set[tuple[str, Request]] = set()
 
     def is_ruled_out(job: Job) -> bool:
-        too_large = not 0 < job.request.least <= max(owed[job.team].values(), default=0)
+        too_large = not 0 < least(job.request) <= max(owed[job.team].values(), default=0)
         return too_large or (job.team, job.request) in hopeless
 
     members = [member for member in draft.shares.waiting if member[0] in owed]
@@ -49,8 +48,9 @@ def for_guarantees(draft: Draft, order: Order, reservations: Reservations) -> No
 def _reclaim(
     draft: Draft, job: Job, owed: dict[str, int], victims: list[Run], reservations: Reservations
 ) -> bool:
-    for kind, gpus in owed.items():
-        options = [o for o in draft.options(job) if o.gpus <= gpus and kind in (ANY, o.gpu_type)]
+    for kind, amount in owed.items():
+        of_kind = (option for option in draft.options(job) if kind in (ANY, option.gpu_type))
+        options = [option for option in of_kind if draft.amount(job, option) <= amount]
         if draft.start(job, options):
             return True
 
@@ -87,7 +87,11 @@ def for_shares(draft: Draft, order: Order) -> None:
         for run in (draft.runs.values() if rich else ())
         if run.job.resumable and run.gpus and (run.job.team, run.job.user) in rich
     ]
-    poor = [member for member in shares.waiting if shares.held[member] + 1 <= shares.due[member]]
+    poor = [
+        member
+        for member in shares.waiting
+        if shares.lacks(member) >= (1 if shares.has_waiting_share(member) else WHOLE_GPU)
+    ]
     if not resumable or not poor:
         return
     victims = preemption.least_loss_first(run for run in resumable if draft.is_in_place(run))
@@ -96,28 +100,23 @@ def for_shares(draft: Draft, order: Order) -> None:
         return job.id in draft.placed or job.id in draft.why
 
     def is_ruled_out(job: Job) -> bool:
-        return not 0 < job.request.least <= _lacks(draft, (job.team, job.user))
+        return not 0 < shares.least(job.request) <= shares.lacks((job.team, job.user))
 
     failures = 0
     for count, job in enumerate(shares.in_fair_order(order, skip, poor, skip_alike=is_ruled_out)):
         if count == MOST_PER_ROUND or failures == FAILURES_PER_ROUND:
             break
-        lacks = _lacks(draft, (job.team, job.user))
-        options = [option for option in draft.options(job) if option.gpus <= lacks]
+        lacks = shares.lacks((job.team, job.user))
+        options = [option for option in draft.options(job) if draft.amount(job, option) <= lacks]
         if draft.choose(job, options) is None and not _even_out(draft, job, options, victims):
             failures += 1
         elif job.id not in draft.placed:
             break  # free GPUs are handed out first
 
 
-def _lacks(draft: Draft, member: Member) -> float:
-    return draft.shares.due[member] - draft.shares.held[member]
-
-
 def _even_out(draft: Draft, job: Job, options: Sequence[Option], victims: list[Run]) -> bool:
     def may_take(run: Run) -> bool:
-        member = run.job.team, run.job.user
-        if draft.shares.held[member] - run.gpus < math.floor(draft.shares.due[member]):
+        if not draft.shares.can_spare(run):
             return False
         if run.job.team != job.team and not draft.guarantees.can_spare(run):
             return False
@@ -136,7 +135,7 @@ def for_long_wait(
     """Preempt resumable runs for a starved job. Returns whether it needs no reservation.
 
     A job with only resumable runs in its way needs none: the ILP weighs it against them, and they
-    are stopped here once it is far worse off than they are.
+    are stopped here once it is far worse off than they are. The ILP weighs no shares of a GPU.
     """
     if job.profile.total is None or not draft.uses("moves"):
         return False
@@ -149,7 +148,7 @@ def for_long_wait(
         return False
     worst = max((slowdowns[run.job.id] for run in room[1]), default=0)
     if draft.lengths.slowdown_and_left_s(job)[0] < STARVED * worst:
-        return True
+        return not any(each.request.is_shared for each in (job, *(run.job for run in room[1])))
     is_old_enough = all(draft.preemptible_at(run) <= draft.now for run in room[1])
     if is_old_enough:
         preemption.take_room(draft, job, room, preemption.FOR_WAITING)

@@ -10,9 +10,10 @@ from itertools import islice
 
 from scheduler import wording
 from scheduler.draft import Draft
+from scheduler.gpu_shares import WHOLE_GPU
 from scheduler.job_lengths import GUESS_S
 from scheduler.mechanisms import patience, preemption
-from scheduler.model import Job, Reason, Reservation, Run, Slot, Slots, gpu_count
+from scheduler.model import Job, Reason, Reservation, Run, Slot, Slots, gpu_count, gpu_thousandths
 from scheduler.placement.options import Option
 from scheduler.speeds import SENSITIVE_ABOVE
 
@@ -56,11 +57,10 @@ class Reservations:
         if job.submitted_at > reservation.made_at:
             return None
         draft, names = self._draft, [slot.node for slot in reservation.slots]
-        nodes, gpus = draft.cluster.mask(names), {u for s in reservation.slots for u in s.gpus}
+        nodes = draft.cluster.mask(names)
         options = [option._replace(within=option.within & nodes) for option in draft.options(job)]
         runs = [run for run in draft.runs_on(names) if draft.is_in_place(run)]
-        on_its_gpus = {r.job.id for r in runs if any(gpus.intersection(s.gpus) for s in r.slots)}
-        guests = on_its_gpus.difference(reservation.after)
+        guests = {run.job.id for run in runs if is_guest(run, reservation)}
         runs.sort(key=lambda run: (run.job.id not in guests, self._expected_s(run)))
         if room := preemption.find_room(draft, job, options, runs, soonest=True):
             after = tuple(sorted({run.job.id for run in room[1]} - guests))
@@ -70,14 +70,8 @@ class Reservations:
     def _renew(self, job: Job, reservation: Reservation) -> None:
         draft = self._draft
         there = draft.runs_on(slot.node for slot in reservation.slots)
-        gpus = {uuid for slot in reservation.slots for uuid in slot.gpus}
         awaited = [run for run in there if run.job.id in reservation.after]
-        guests = [
-            run
-            for run in there
-            if run.job.id not in reservation.after
-            and any(not gpus.isdisjoint(slot.gpus) for slot in run.slots)
-        ]
+        guests = [run for run in there if is_guest(run, reservation)]
         options = [o for o in draft.options(job) if o.gpus == gpu_count(reservation.slots)]
         leaving = [run for run in guests if draft.is_in_place(run) and _can_leave(draft, run)]
         if room := preemption.find_room(draft, job, self._as_tight(options, reservation), leaving):
@@ -110,6 +104,8 @@ class Reservations:
             return False
         if draft.windows.in_the_way(job, slots):
             return False
+        if job.request.is_shared and not draft.permits_on(job, slots):
+            return False
         for run in holders:
             draft.free.give(run.slots)
         possible = draft.free.holds(slots)
@@ -128,11 +124,11 @@ class Reservations:
             return False
         member = job.team, job.user
         own = [
-            gpu_count(hold.reservation.slots)
+            gpu_thousandths(hold.reservation.slots)
             for number, hold in self.holds.items()
             if (draft.queued[number].team, draft.queued[number].user) == member
         ]
-        wanted = draft.shares.held[member] + sum(own) + job.request.least
+        wanted = draft.shares.held[member] + sum(own) + draft.shares.least(job.request)
         if own and (
             len(own) > draft.cluster.gpus // GPUS_FOR_ANOTHER or wanted > draft.shares.due[member]
         ):
@@ -165,7 +161,7 @@ class Reservations:
         draft.why[job.id] = Reason(
             "reclaiming",
             f"Its team's guarantee covers it. It gets "
-            f"{wording.count(gpu_count(slots), 'GPU')} back "
+            f"{wording.amount(gpu_thousandths(slots))} back "
             f"once the jobs that borrow there have run for {draft.policy.min_run_s:,.0f} s.",
         )
 
@@ -248,6 +244,16 @@ class Reservations:
     def remember(self) -> None:
         reservations = tuple(hold.reservation for hold in self.holds.values())
         self._draft.memory = replace(self._draft.memory, reservations=reservations)
+
+
+def is_guest(run: Run, reservation: Reservation) -> bool:
+    """Whether it came onto the reserved GPUs later. A share leaves room for earlier neighbours."""
+    if run.job.id in reservation.after:
+        return False
+    if reservation.slots[0].share < WHOLE_GPU and run.started_at < reservation.made_at:
+        return False
+    gpus = {uuid for slot in reservation.slots for uuid in slot.gpus}
+    return any(not gpus.isdisjoint(slot.gpus) for slot in run.slots)
 
 
 def _can_leave(draft: Draft, run: Run) -> bool:

@@ -7,6 +7,7 @@ from itertools import islice
 
 from scheduler.draft import Draft
 from scheduler.model import Job
+from scheduler.placement.cluster import ANY
 from scheduler.placement.options import STEP, Option, chooses_type_for_good
 
 MOST_PROJECTED = 100
@@ -54,10 +55,13 @@ class SlowGpus:
         draft = self._draft
         found = defaultdict(list, {k: [0.0] * gpus for k, gpus in draft.free.free_gpus.items()})
         holders = [(r.job, r, r.slots) for r in draft.runs.values() if draft.is_in_place(r)]
+        busy_s: dict[str, float] = {}  # a shared GPU is free when the last of its jobs has ended
         for job, run, slots in holders + [(draft.job(n), None, s) for n, s in draft.placed.items()]:
             left_s = draft.lengths.expected_left_s(job, run)
-            for kind in draft.cluster.types_in(slots):
-                found[kind].append(left_s)
+            for uuid in (uuid for slot in slots for uuid in slot.gpus):
+                busy_s[uuid] = max(left_s, busy_s.get(uuid, 0.0))
+        for uuid, left_s in busy_s.items():
+            found[draft.cluster.type_of.get(uuid, ANY)].append(left_s)
         for seconds in found.values():
             seconds.sort()
         return found

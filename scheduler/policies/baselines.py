@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from scheduler.draft import Draft
+from scheduler.gpu_shares import WHOLE_GPU
 from scheduler.model import Job, Reason, Run
 from scheduler.placement.options import Option
 
@@ -19,7 +20,8 @@ def waiting(draft: Draft) -> list[Job]:
 
 
 def movable(draft: Draft) -> list[Run]:
-    runs = (draft.runs[number] for number in sorted(draft.runs))
+    """Those of whole GPUs. None of these policies says when a share should stop."""
+    runs = (run for _, run in sorted(draft.runs.items()) if not run.job.request.is_shared)
     return [
         r for r in runs if r.job.resumable and r.gpus and not r.stopping and draft.is_in_place(r)
     ]
@@ -40,6 +42,10 @@ class Reallocation:
         self.left = Counter(draft.free.free_gpus)
         for run in self.runs.values():
             self.left.update(draft.cluster.types_in(run.slots))
+        self._rests = Counter[str]()  # by type, the thousandths that are free on shared GPUs
+        for kind, nodes in draft.free.with_part.items():
+            cards = (card for room in draft.free.each(nodes) for card in room.shared.values())
+            self._rests[kind] = sum(card.free for card in cards if card.gpu.type == kind)
         self._chosen: dict[int, Choice] = {}
 
     def type_of(self, job: Job) -> str | None:
@@ -50,8 +56,11 @@ class Reallocation:
         """Give the job the first type that has enough GPUs left. Returns whether one had."""
         for option in () if job.id in self._chosen else options:
             kind = option.gpu_type
-            if self.left[kind] >= option.gpus or not kind:
-                self.left[kind] -= option.gpus
+            share = self._draft.amount(job, option) if job.request.is_shared else 0
+            gpus = 0 if 0 < share <= self._rests[kind] else option.gpus
+            if self.left[kind] >= gpus or not kind:
+                self.left[kind] -= gpus
+                self._rests[kind] += gpus * WHOLE_GPU - share if share else 0
                 self._chosen[job.id] = job, [other for other in options if other.gpu_type == kind]
                 return True
         return False

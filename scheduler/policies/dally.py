@@ -16,7 +16,7 @@ def schedule(draft: Draft) -> None:
             _tighten(draft, run)
     delays = Delays(draft, by_gain=False)
     for job in baselines.by_arrival(baselines.waiting(draft)):
-        if job.request.least and not any(draft.free.free_gpus.values()):
+        if job.request.least and not draft.free.has_free_gpu():
             continue
         options = sorted(draft.options(job), key=lambda option: option.tier)
         accepted = delays.acceptable(job, options)

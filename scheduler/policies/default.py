@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from math import inf
 
 from scheduler.draft import Draft
+from scheduler.gpu_shares import WHOLE_GPU
 from scheduler.ilp import rebalance
 from scheduler.job_lengths import waited_s
 from scheduler.mechanisms import exploration, overtaking, patience, pauses, preemption, reclaim
@@ -57,6 +58,9 @@ class _Cycle:
         """The sort key of one user's jobs."""
         draft, gpus = self.draft, job.request.least
         starving = gpus if gpus > 1 and self._is_overdue(job) else 0
+        has_shares = gpus == 1 and draft.shares.has_waiting_share((job.team, job.user))
+        if has_shares and self._is_overdue(job):  # by arrival, or one size might starve the others
+            return -job.priority, -1, 0, job.submitted_at, job.id
         ratio = draft.lengths.latency_ratio(job) if draft.uses("latency_ratio") else 0
         return -job.priority, -starving, -ratio, job.submitted_at, job.id
 
@@ -64,10 +68,11 @@ class _Cycle:
         return self.delays.acceptable(job, exploration.exploring_options(self.draft, job))
 
     def window(self) -> Iterator[Job]:
-        """The waiting GPU jobs in fair order."""
+        """The waiting jobs of whole GPUs, in fair order."""
 
         def skip(job: Job) -> bool:
-            return job.id in placed or job.id in kept or not job.request.least
+            is_whole = job.request.least and not job.request.is_shared
+            return job.id in placed or job.id in kept or not is_whole
 
         placed, kept = self.draft.placed, self.draft.kept
         return self.draft.shares.in_fair_order(self.order, skip, pretend=True)
@@ -90,14 +95,14 @@ class _Cycle:
 
     def allocate(self, may_reserve: bool) -> None:
         """Start jobs on free GPUs in fair order. With `may_reserve`, blocked jobs reserve some."""
-        draft, free_gpus = self.draft, self.draft.free.free_gpus
+        draft, free_gpus, least = self.draft, self.draft.free.free_gpus, self.draft.shares.least
         # Room only shrinks here, so a request that did not fit once is not tried again, except to
         # let each user's first job with that request reserve.
         live = {request for request in self._requests if self._could_use_free_gpus(request)}
         self._found_no_room.clear()
         barred: set[object] = set()  # the rule keys of jobs that a cap, guarantee or booking stops
-        wanted = sum(request.least * self._requests[request] for request in live)
-        window = draft.cluster.gpus
+        wanted = sum(least(request) * self._requests[request] for request in live)
+        window = draft.cluster.gpus * WHOLE_GPU
 
         def is_ruled_out(job: Job) -> bool:
             if job.request not in live or job.user in self._found_no_room.get(job.request, ()):
@@ -107,9 +112,10 @@ class _Cycle:
         in_order = draft.shares.in_fair_order(self.order, self._is_futile, skip_alike=is_ruled_out)
         for job in in_order if live else ():
             request, options = job.request, self.options(job)
-            wanted, window = wanted - request.least, window - request.least
-            if self._start(job, options, spare=sum(free_gpus.values()) - wanted):
-                if not any(free_gpus.values()):
+            wanted, window = wanted - least(request), window - least(request)
+            spare = (sum(free_gpus.values()) * WHOLE_GPU - wanted) // WHOLE_GPU
+            if self._start(job, options, spare):
+                if not draft.free.has_free_gpu():
                     live = {request for request in live if not request.least}
             elif not any(draft.permits(job, o.gpus, o.gpu_type) for o in draft.options(job)):
                 barred.add(self._rules_key(job))
@@ -147,10 +153,17 @@ class _Cycle:
         draft = self.draft
         if job.id in draft.placed or job.id in draft.kept:
             return True
-        return draft.caps.in_force and job.request.least > draft.caps.room(job)
+        return draft.caps.in_force and draft.shares.least(job.request) > draft.caps.room(job)
 
     def _could_use_free_gpus(self, request: Request, within: int = EVERYWHERE) -> bool:
-        return not request.least or bool(self.draft.free.open_to(request) & within)
+        """A part of a GPU counts for a whole job too, which must reserve it to get the rest."""
+        free = self.draft.free
+        if not request.least or free.open_to(request) & within:
+            return True
+        if not any(free.with_part.values()):
+            return False
+        suitable = free.cluster.suitable(request)
+        return any(nodes & suitable.get(kind, 0) & within for kind, nodes in free.with_part.items())
 
     def _start(self, job: Job, options: list[Option], spare: int) -> bool:
         """Start the job.

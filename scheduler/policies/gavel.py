@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from scheduler.draft import Draft
+from scheduler.gpu_shares import WHOLE_GPU
 from scheduler.ilp import solver
 from scheduler.model import Job, TimeShares
 from scheduler.policies import baselines
@@ -82,11 +83,10 @@ def _time_shares(draft: Draft, jobs: Sequence[Job], gpus: Mapping[str, int]) -> 
             sum(gpus.values()) or 1
         )
         for kind, option in best.items():
-            gain = option.gpus * option.rate / equal
+            holds = draft.amount(job, option) / WHOLE_GPU
+            gain = holds * option.rate / equal
             keys.append((job.id, kind))
-            columns.append(
-                solver.Column(gain, {job.id: 1, kind: option.gpus, ("gain", job.id): gain})
-            )
+            columns.append(solver.Column(gain, {job.id: 1, kind: holds, ("gain", job.id): gain}))
             bounds[job.id], bounds["gain", job.id] = (0, 1), (0, math.inf)
     if not columns:
         return {}

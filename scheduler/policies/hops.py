@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from scheduler.draft import Draft
+from scheduler.gpu_shares import WHOLE_GPU
 from scheduler.ilp import assignment
 from scheduler.ilp.candidates import IlpJob
 from scheduler.model import Job
@@ -17,28 +18,26 @@ MOST_JOBS = 200  # in one ILP
 def schedule(draft: Draft) -> None:
     ratio = draft.lengths.latency_ratio
     queue = sorted(baselines.waiting(draft), key=lambda job: (-ratio(job), job.id))
-    window = list(islice(_window(queue, draft.cluster.gpus), MOST_JOBS))
+    window = list(islice(_window(draft, queue), MOST_JOBS))
     for job in window:
         draft.start(job, _options(draft, job))
-    ilp_jobs = [
-        _ilp_job(draft, job) for job in window if job.request.least and _options(draft, job)
-    ]
+    whole = (job for job in window if job.request.least and not job.request.is_shared)
+    ilp_jobs = [_ilp_job(draft, job) for job in whole if _options(draft, job)]
     nodes = draft.cluster.mask(slot.node for b in ilp_jobs for slot in b.now or ())
     for kind in draft.cluster.types:
         nodes |= draft.free.with_at_least(kind, 1)
     if nodes:
         assignment.improve(draft, ilp_jobs, nodes, {})
     for job in queue:
-        if job.id not in draft.placed and (
-            not job.request.least or any(draft.free.free_gpus.values())
-        ):
+        if job.id not in draft.placed and (not job.request.least or draft.free.has_free_gpu()):
             draft.start(job, _options(draft, job))
 
 
-def _window(queue: list[Job], gpus: int) -> Iterator[Job]:
+def _window(draft: Draft, queue: list[Job]) -> Iterator[Job]:
+    left = draft.cluster.gpus * WHOLE_GPU
     for job in queue:
         yield job
-        if (gpus := gpus - job.request.least) <= 0:
+        if (left := left - draft.shares.least(job.request)) <= 0:
             return
 
 

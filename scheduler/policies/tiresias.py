@@ -4,6 +4,7 @@ A job that would be much slower spread over nodes is kept together. The others t
 """
 
 from scheduler.draft import Draft
+from scheduler.gpu_shares import WHOLE_GPU
 from scheduler.model import Job
 from scheduler.placement.options import Option
 from scheduler.policies import baselines
@@ -26,7 +27,8 @@ def schedule(draft: Draft) -> None:
     def demoted_in_s(job: Job) -> float:
         run, ways = draft.runs.get(job.id), draft.options(job)
         ran_s = job.ran_s + (draft.now - run.started_at if run else 0)
-        return DEMOTED_AFTER_GPU_S / max(ways[0].gpus if ways else 1, 1) - ran_s
+        gpus = draft.amount(job, ways[0]) / WHOLE_GPU if ways else 0
+        return DEMOTED_AFTER_GPU_S / (gpus or 1) - ran_s
 
     def order(job: Job) -> tuple[bool, bool, float, int]:
         """Within a queue, those that have run go first, which spares preemptions."""

@@ -2,6 +2,7 @@ from dataclasses import replace
 from itertools import count
 
 from scheduler.cycle import decide
+from scheduler.gpu_shares import as_gpus
 from scheduler.model import Gpu, Job, Node, Policy, Request, Run, Slot, Snapshot
 from scheduler.speeds import Measurement, Profile, Speeds, Tier
 
@@ -44,6 +45,12 @@ def held(name, gpus, team="other", user="other", cpus=1, memory_gib=1, ran=HOUR,
     cards = range(gpus) if isinstance(gpus, int) else gpus
     slot = Slot(name, tuple(f"{name}/{i}" for i in cards), cpus, memory_gib * 1024)
     return Run(job(len(cards), team, user, waited=ran, **more), (slot,), NOW - ran, NOW - ran)
+
+
+def sharer(uuid, share, team="other", user="other", ran=HOUR, **more):
+    """A run on so many thousandths of one GPU."""
+    slot = Slot(uuid.split("/")[0], (uuid,), 1, 1024, share)
+    return Run(job(1, team, user, waited=ran, share=share, **more), (slot,), NOW - ran, NOW - ran)
 
 
 def cluster(nodes, queue=(), running=(), **more):
@@ -99,5 +106,5 @@ def settled(snapshot, policy=None):
 def holdings(snapshot, by="team"):
     found = {}
     for run in snapshot.running:
-        found[getattr(run.job, by)] = found.get(getattr(run.job, by), 0) + run.gpus
-    return found
+        found[getattr(run.job, by)] = found.get(getattr(run.job, by), 0) + run.thousandths
+    return {name: as_gpus(thousandths) for name, thousandths in found.items()}
