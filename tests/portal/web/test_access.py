@@ -59,7 +59,6 @@ READS += (
 )
 ADMIN_PAGES = (
     "add-node/",
-    "node-sharing/",
     "people/add-team/",
     "people/add-user/",
     "people/teams/vision/",
@@ -145,7 +144,7 @@ ROUTES = [
     ),
     ("POST", "jobs/{job}/again/", {}, OWNER),
     ("POST", "jobs/{job}/share/", {"share": "yes"}, OWNER),
-    ("POST", "nodes/n1/options/", {"rack": "r"}, ADMIN),
+    ("POST", "nodes/n1/options/", {"rack": "r", "sharing": "team"}, ADMIN),
     ("POST", "nodes/n1/retire/", {}, ADMIN),
     ("POST", "nodes/n1/gpus/{gpu}/clear-fault/", {}, ADMIN),
     ("POST", "people/users/owner/cancel-leftovers/", {}, ADMIN),
@@ -237,6 +236,7 @@ ROUTES = [
     ("GET", "api/v1/nodes/n1/variables/", None, ADMIN),
     ("PATCH", "api/v1/nodes/n1/variables/", {"variables": {"A": "1"}}, ADMIN),
     ("POST", "api/v1/node-sharing/", {"sharing": "never", "all": True}, ADMIN),
+    ("GET", "node-sharing/", None, ADMIN),
     ("POST", "node-sharing/", {"sharing": "never"}, ADMIN),
     ("GET", "nodes/n1/variables/", None, ADMIN),
     ("POST", "nodes/n1/variables/", {"variables": "A=1"}, ADMIN),
