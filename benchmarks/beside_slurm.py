@@ -20,12 +20,14 @@ from typing import Protocol
 
 import httpx
 
-from benchmarks.deployment import Deployment, deployment
+from benchmarks.deployment import BIN, Deployment, deployment
 from gpuyard import Client
 from tests.support import slurm
 from tests.support.waiting import wait_for
 
 SAMPLES, TRIVIAL_JOBS, QUEUED_JOBS = 30, 300, 10_000
+LISTED_JOBS = 50  # as many as `gpuyard jobs` shows
+SETTLE_S = 10  # for the work that follows a cancel
 TYPES, GPUS = ("a100", "v100"), 4
 CLONE_NEWNET = 0x40000000
 
@@ -33,7 +35,13 @@ CLONE_NEWNET = 0x40000000
 class Contender(Protocol):
     def submit(self, command: str, gpus: int = 1, gpu_type: str = "") -> None: ...
 
+    def submit_many(self, commands: list[str]) -> None: ...
+
     def list_queue(self) -> None: ...
+
+    def run_listing_command(self) -> None: ...
+
+    def cancel_queued(self) -> None: ...
 
 
 class Slurm:
@@ -45,14 +53,26 @@ class Slurm:
         gres = ":".join(filter(None, ["gpu", gpu_type, str(gpus)]))
         self._run("sbatch", f"--gres={gres}", input=f"#!/bin/bash\n{command}".encode())
 
+    def submit_many(self, commands: list[str]) -> None:
+        """Slurm takes distinct jobs one at a time."""
+        for command in commands:
+            self.submit(command)
+
     def list_queue(self) -> None:
         self._run("squeue")
 
-    def _run(self, program: str, *words: str, input: bytes = b"") -> None:
+    def run_listing_command(self) -> None:
+        self._run("squeue")
+
+    def cancel_queued(self) -> None:
+        self._run("scancel", "--state=PENDING", f"--user={os.getuid()}")
+        wait_for(lambda: not self._run("squeue", "--noheader", "--states=PENDING"), 300)
+
+    def _run(self, program: str, *words: str, input: bytes = b"") -> bytes:
         command = [f"/usr/bin/{program}", *words]
-        subprocess.run(
+        return subprocess.run(
             command, env=self._env, cwd=self._work, input=input, check=True, capture_output=True
-        )
+        ).stdout
 
 
 class Gpuyard:
@@ -60,6 +80,7 @@ class Gpuyard:
         site.manage("adduser", "bench", "--admin", "--unix-account", "nobody")
         token = site.manage("token", "bench")
         self._client = Client(site.url, token)
+        self._env = site.env | {"GPUYARD_URL": site.url, "GPUYARD_TOKEN": token}
         self._http = httpx.Client(
             base_url=f"{site.url}/api/v1/", headers={"Authorization": f"Bearer {token}"}
         )
@@ -74,8 +95,17 @@ class Gpuyard:
         types = [gpu_type] if gpu_type else []
         self._client.submit(command, gpus=gpus, gpu_types=types, workdir="/tmp")
 
+    def submit_many(self, commands: list[str]) -> None:
+        self._client.submit_many(commands, gpus=1, workdir="/tmp")
+
     def list_queue(self) -> None:
         self._http.get("jobs/", params={"state": "queued"}).raise_for_status().json()
+
+    def run_listing_command(self) -> None:
+        subprocess.run([BIN / "gpuyard", "jobs"], env=self._env, check=True, capture_output=True)
+
+    def cancel_queued(self) -> None:
+        self._client.cancel(state="queued")
 
 
 class Ledger:
@@ -117,23 +147,50 @@ def trivial_jobs_s(side: Contender, ledger: Ledger) -> float:
     return ledger.times(TRIVIAL_JOBS)[-1] - began
 
 
-def submissions_a_second(side: Contender, ledger: Ledger) -> float:
-    """Onto a full cluster, so they stay in the queue."""
+def short_listing_command_s(side: Contender, ledger: Ledger) -> float:
+    """It fills the cluster, so that these jobs and all later ones stay in the queue."""
     for kind in TYPES:
         side.submit(f"{ledger.stamp}; while [ -e {ledger.path} ]; do sleep 1; done", GPUS, kind)
     ledger.times(len(TYPES))
+    for _ in range(LISTED_JOBS - len(TYPES)):
+        side.submit("true")
+    return _median_s(side.run_listing_command)
+
+
+def submissions_a_second(side: Contender, _: Ledger) -> float:
+    _empty_the_queue(side)
     began = time.time()
-    for _ in range(QUEUED_JOBS):
+    for _job in range(QUEUED_JOBS):
         side.submit("true")
     return QUEUED_JOBS / (time.time() - began)
 
 
 def listing_s(side: Contender, _: Ledger) -> float:
+    return _median_s(side.list_queue)
+
+
+def long_listing_command_s(side: Contender, _: Ledger) -> float:
+    return _median_s(side.run_listing_command)
+
+
+def distinct_jobs_a_second(side: Contender, _: Ledger) -> float:
+    _empty_the_queue(side)
+    began = time.time()
+    side.submit_many([f"echo {number}" for number in range(QUEUED_JOBS)])
+    return QUEUED_JOBS / (time.time() - began)
+
+
+def _empty_the_queue(side: Contender) -> None:
+    side.cancel_queued()
+    time.sleep(SETTLE_S)
+
+
+def _median_s(work: Callable[[], None]) -> float:
     took = []
-    for _try in range(SAMPLES):
+    for _ in range(SAMPLES):
         time.sleep(random.uniform(0.1, 0.3))
         began = time.time()
-        side.list_queue()
+        work()
         took.append(time.time() - began)
     return median(took)
 
@@ -142,8 +199,11 @@ TRIALS: dict[str, Callable[[Contender, Ledger], float]] = {
     "Submit to process start, median (s)": start_delay_s,
     "One job's end to the next one's start, median (s)": handover_s,
     f"{TRIVIAL_JOBS} trivial jobs on {GPUS * len(TYPES)} GPUs (s)": trivial_jobs_s,
+    f"`gpuyard jobs` or `squeue` as a process, {LISTED_JOBS} jobs (s)": short_listing_command_s,
     "Submissions a second, one client": submissions_a_second,
     f"First page of a queue of {QUEUED_JOBS:,}, median (s)": listing_s,
+    "The same commands, which show 50 of that queue and all of it (s)": long_listing_command_s,
+    "Distinct jobs a second, with `submit_many` or a loop of `sbatch`": distinct_jobs_a_second,
 }
 
 
@@ -187,7 +247,7 @@ def main() -> None:
         ours = measure(Gpuyard(site), folder)
     print("| | Slurm | gpuyard | Ratio |\n|---|---|---|---|")
     for name, their, our in zip(TRIALS, theirs, ours, strict=True):
-        print(f"| {name} | {their:.3g} | {our:.3g} | {our / their:.2f} |")
+        print(f"| {name} | {their:.4g} | {our:.4g} | {our / their:.2f} |")
 
 
 if __name__ == "__main__":

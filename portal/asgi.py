@@ -8,12 +8,10 @@ django.setup(set_prefix=False)
 
 # These import models, so they come after Django's set-up.
 from portal import urls  # noqa: E402
-from portal.core import wakeups  # noqa: E402
 from portal.interactive.gateway import Gateway  # noqa: E402
 from portal.serving import concurrency_limit, request_limits  # noqa: E402
 from portal.serving.handler import Handler  # noqa: E402
 
-wakeups.start_sending()
 application = Gateway(
     concurrency_limit.ConcurrencyLimit(
         ProtocolTypeRouter(

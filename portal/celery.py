@@ -41,9 +41,7 @@ PERIODIC = (
 
 app = Celery("gpuyard")
 app.conf.update(
-    broker_url=settings.REDIS_URL or "memory://localhost/",
-    # The in-process broker is polled, by default only once a second.
-    broker_transport_options={} if settings.REDIS_URL else {"polling_interval": 0.02},
+    broker_url=settings.REDIS_URL or "memory://localhost/",  # without Redis nothing is sent
     broker_connection_retry_on_startup=True,
     broker_connection_max_retries=None,
     task_publish_retry=False,
@@ -51,7 +49,7 @@ app.conf.update(
     task_queues=[Queue(name, routing_key=name) for name in QUEUES],
     task_default_queue="telemetry",
     task_routes={each.task: {"queue": each.queue} for each in PERIODIC},
-    worker_prefetch_multiplier=0,  # a limit stalls the polled broker
+    worker_prefetch_multiplier=0,
     worker_enable_remote_control=False,
     worker_hijack_root_logger=False,
     worker_cancel_long_running_tasks_on_connection_loss=False,

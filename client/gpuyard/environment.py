@@ -5,8 +5,10 @@ import re
 import shutil
 import socket
 import sys
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +41,7 @@ _WORD = re.compile(r"[\w.+,-]{0,24}")
 LIMITS = ("AS", "CORE", "CPU", "DATA", "FSIZE", "MEMLOCK", "NOFILE", "NPROC", "RSS", "STACK")
 # The portal warns if a job calls one of these, and neither its shell nor a node has it.
 COMMANDS = ("conda", "mpirun", "mpiexec", "apptainer", "singularity", "docker", "podman", "enroot")
+LOOK_EVERY_S = 5
 
 
 def selects_tools(name: str) -> bool:
@@ -55,8 +58,14 @@ def origin(everything: bool = False, snapshot: Path | None = None) -> dict[str, 
         found["dir"] = str(snapshot.resolve())
         if folders := [*_installed_from(snapshot.resolve(), env)]:
             env["PYTHONPATH"] = ":".join(filter(None, [env.get("PYTHONPATH"), *folders]))
-    commands = [name for name in COMMANDS if shutil.which(name)]
+    commands = [*_commands_on(os.getenv("PATH"), time.monotonic() // LOOK_EVERY_S)]
     return found | {"env": env, "umask": _umask(), "limits": _limits(), "commands": commands}
+
+
+@lru_cache(maxsize=1)
+def _commands_on(path: str | None, _period: float) -> tuple[str, ...]:
+    """Looking takes a tenth of the time that a script spends on each submission."""
+    return tuple(name for name in COMMANDS if shutil.which(name, path=path))
 
 
 def tools_and_caches(env: Mapping[str, str]) -> dict[str, str]:

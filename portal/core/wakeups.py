@@ -24,7 +24,14 @@ def tick_begins() -> None:
     cache.delete(PENDING)
 
 
-def send() -> bool:
+def wait(timeout_s: float | None = None) -> bool:
+    """Whether a tick was asked for in this process. Only one thread may wait."""
+    if is_wanted := _wanted.wait(timeout_s):
+        _wanted.clear()
+    return is_wanted
+
+
+def _send() -> bool:
     """Wake-ups coalesce: while one waits in the queue, no other is sent."""
     if is_first := cache.add(PENDING, True, TICK.every_s):
         app.send_task(TICK.task, expires=30)
@@ -38,15 +45,14 @@ def send_again() -> None:
 
 
 def start_sending() -> None:
-    """In long-lived processes. What a short command commits, beat's next tick finds."""
+    """In `web` and `worker`. What a short command commits, beat's next tick finds."""
     threading.Thread(target=_send_forever, name="wakeups", daemon=True).start()
 
 
 def _send_forever() -> None:
-    while _wanted.wait():
-        _wanted.clear()
+    while wait():
         try:
-            if not send():
+            if not _send():
                 time.sleep(COALESCE_S)
         except Exception as error:
             logger.warning("Could not wake the scheduler: %s", error)

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import IO, Any
 
-from django.db.models import Q
+from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from gpuyard.planner import hardware, job_messages
@@ -20,6 +20,7 @@ from gpuyard.planner.errors import PlanError
 from gpuyard.planner.graphs import graph as graphs
 from gpuyard.planner.options import Options
 from gpuyard.planner.plan import shape_of
+from portal.core.prepared import prepared
 from portal.jobs import logs
 from portal.jobs import queries as job_queries
 from portal.jobs.models import ENDED, Job, State
@@ -38,6 +39,8 @@ ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "CUDA_VISIBLE
 
 def claim() -> Plan | None:
     """Take the oldest due plan of a user who has no search under way. A silent one is due again."""
+    if not _any_unfinished():  # it is asked every second
+        return None
     now = timezone.now()
     alive = Q(state=PlanState.SEARCHING, heard_at__gt=now - SILENT_AFTER)
     waits = Q(state=PlanState.PROFILING, profile_job__isnull=False) & ~Q(
@@ -50,6 +53,11 @@ def claim() -> Plan | None:
         if Plan.objects.filter(pk=pk, tries=tries, state__in=UNFINISHED).update(**changes):
             return Plan.objects.filter(pk=pk).first()
     return None
+
+
+@prepared
+def _any_unfinished() -> QuerySet[Plan, int]:
+    return Plan.objects.filter(state__in=UNFINISHED).order_by().values_list("pk", flat=True)[:1]
 
 
 def carry_out(plan: Plan) -> None:

@@ -88,7 +88,8 @@ def publish() -> None:
 
 
 def _with_head(built: Overview, since: int | None) -> SharedOverview:
-    moved = list(_moved(since, built.last_event)) if since is not None else []
+    last = built.last_event
+    moved = list(_moved(since, last)) if since is not None and since < last else []
     head = {
         "at": built.at.timestamp(),
         "version": built.version,

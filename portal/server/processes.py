@@ -1,4 +1,4 @@
-"""The web server, the worker and beat. `up` runs them as threads; otherwise each is a process."""
+"""The web server, the worker and beat. Each is a process, except under `up`."""
 
 import gc
 import os
@@ -17,7 +17,8 @@ from django.conf import settings
 from django.core.management import CommandError, CommandParser
 
 from agents.protocol.messages import MAX_MESSAGE_BYTES
-from portal.celery import app, register_tasks
+from portal.celery import TICK, app, register_tasks
+from portal.core import wakeups
 
 
 def add_address_arguments(parser: CommandParser) -> None:
@@ -69,9 +70,19 @@ def _tune_the_interpreter() -> None:
 
 
 def worker(queues: Sequence[str]) -> Callable[[], None]:
+    register_tasks()
+    return _consumer(queues)
+
+
+def wakeup_listener() -> Callable[[], None]:
+    """For `up`, whose own loop ticks: it hears what other processes ask for through Redis."""
+    app.task(name=TICK.task)(wakeups.send_again)
+    return _consumer([TICK.queue])
+
+
+def _consumer(queues: Sequence[str]) -> Callable[[], None]:
     """A solo worker: prefork would close the database's pool around every task."""
     warnings.filterwarnings("ignore", category=SecurityWarning)  # about pickle, which is off
-    register_tasks()
     controller: Any = app.WorkController(
         pool_cls="solo",
         concurrency=1,

@@ -46,7 +46,7 @@ def run_tick() -> None:
     took_s = time.monotonic() - began
     if nodes_with_orders is None:  # another tick runs, and may have read before the last commit
         time.sleep(RETRY_S)
-        wakeups.send()
+        wakeups.send_again()
     elif nodes_with_orders:
         _rest.begin((took_s - QUICK_TICK_S) * BUSY_REST_FACTOR)
     else:

@@ -12,12 +12,12 @@ from agents.protocol.local import LocalCluster
 from agents.protocol.os_helpers import allow_many_files, own_account, try_lock
 from agents.protocol.slurm import CONFIRM_S
 from portal.backends.slurm import local as local_bridge
-from portal.celery import QUEUES
 from portal.core import links
 from portal.people import services as accounts
 from portal.people import tokens
 from portal.people.models import User
 from portal.server import database, demo, local_agent, processes
+from portal.server.task_loop import TaskLoop
 from portal.web import health
 from scheduler import wording
 
@@ -82,8 +82,9 @@ class Command(BaseCommand):
         admin = _admin_without_a_way_in()
 
         health.starting.set()
-        processes.in_background(processes.worker(QUEUES), "worker")
-        processes.in_background(processes.beat_service(), "beat")
+        processes.in_background(TaskLoop().run_forever, "worker")
+        if settings.REDIS_URL:
+            processes.in_background(processes.wakeup_listener(), "wakeups")
         if cluster.nodes or cluster.bridge:
             processes.in_background(lambda: local_agent.keep_running(cluster), "agent")
         processes.in_background(lambda: self._when_ready(cluster, admin, demo_users), "ready")
@@ -92,7 +93,7 @@ class Command(BaseCommand):
         with suppress(KeyboardInterrupt):
             processes.serve_web(listener)
         self._say("Stopped. Running jobs go on, and are picked up at the next start.")
-        os._exit(0)  # Celery's exit handlers would wait for the threads above
+        os._exit(0)  # exit handlers would wait for the threads above
 
     def _when_ready(
         self, cluster: LocalCluster, admin: User | None, demo_users: list[User]

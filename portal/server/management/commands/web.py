@@ -5,7 +5,7 @@ from django.core.management import BaseCommand, CommandParser
 from django.db import connection
 
 from agents.protocol.os_helpers import allow_many_files
-from portal.core import links
+from portal.core import links, wakeups
 from portal.server import database, processes
 
 
@@ -26,5 +26,6 @@ class Command(BaseCommand):
         links.remember(processes.url_of(listener))
         self.stdout.write(f"gpuyard is running at {links.absolute('/')}")
         self.stdout.flush()
+        wakeups.start_sending()
         with suppress(KeyboardInterrupt):
             processes.serve_web(listener)
