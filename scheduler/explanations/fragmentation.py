@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from scheduler.fairness.amounts import thousandths
 from scheduler.fairness.bookings import BookingWindows, outside
 from scheduler.fairness.guarantees import Guarantees
 from scheduler.fairness.quota import Quotas
@@ -136,8 +137,9 @@ def _demands(snapshot: Snapshot, policy: Policy, windows: BookingWindows) -> dic
 
     def over_quota(job: Job, shape: Shape) -> Iterator[str]:
         for kind in types_for(job.request, shape, cluster):
-            is_barred = guarantees.barring(job, shape.gpus, kind) is not None
-            if is_barred or not quotas.permits(job, shape.gpus, kind):
+            amount = thousandths(cluster, job.request, shape.gpus, kind)
+            is_barred = guarantees.barring(job, amount, kind) is not None
+            if is_barred or not quotas.permits(job, amount, kind):
                 yield kind
 
     is_ruled = quotas.in_force or guarantees.in_force

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from scheduler.changes import went_and_came
+from scheduler.gpu_shares import WHOLE_GPU
 from scheduler.model import Job, Run, Slots
 from scheduler.placement.cluster import ANY, Cluster
 from scheduler.placement.ledger import Ledger
@@ -28,13 +29,17 @@ def is_firm(job: Job, short_s: float) -> bool:
 
 
 def by_kind(cluster: Cluster, slots: Slots) -> list[tuple[str, int]]:
-    """How many GPUs these are: in all (ANY), and of each type."""
-    types = cluster.types_in(slots)
-    return [(ANY, len(types)), *[(kind, types.count(kind)) for kind in set(types) if kind]]
+    """The thousandths of a GPU in one job's slots: in all (ANY), and of each type."""
+    types, share = cluster.types_in(slots), slots[0].share if slots else 0
+    of_each = [(kind, types.count(kind) * share) for kind in set(types) if kind]
+    return [(ANY, len(types) * share), *of_each]
 
 
 class Holdings:
-    """Threads share it, so it never changes. Stopping runs are only in `on_node`."""
+    """GPUs are counted in thousandths. Stopping runs are only in `on_node`.
+
+    Threads share it, so it never changes.
+    """
 
     def __init__(self, cluster: Cluster, short_s: float) -> None:
         self.cluster, self.short_s = cluster, short_s
@@ -45,7 +50,7 @@ class Holdings:
         self.growth: dict[Member, int] = defaultdict(int)  # more GPUs that their jobs could use
         self.of_team: dict[tuple[str, str], int] = defaultdict(int)  # by team and kind
         self.firm: dict[tuple[str, str], int] = defaultdict(int)
-        self.resumable = 0  # runs
+        self.resumable = self.shared = 0  # runs
         self._runs: dict[Member, int] = defaultdict(int)
 
     def of(self, running: Sequence[Run]) -> "Holdings":
@@ -84,10 +89,11 @@ class Holdings:
     def _add(self, run: Run, sign: int) -> None:
         job, member = run.job, (run.job.team, run.job.user)
         self._runs[member] += sign
-        self.gpus[member] += sign * run.gpus
+        self.gpus[member] += sign * run.thousandths
+        self.shared += sign * job.request.is_shared
         if job.resumable:
             self.resumable += sign
-            self.growth[member] += sign * max(job.request.most - run.gpus, 0)
+            self.growth[member] += sign * max(job.request.most - run.gpus, 0) * WHOLE_GPU
         if not self._runs[member]:
             del self._runs[member], self.gpus[member]
             self.growth.pop(member, None)
