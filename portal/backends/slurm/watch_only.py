@@ -1,7 +1,6 @@
 """The session of a watch-only agent: its samples go to the GPUs that Slurm has on its node."""
 
 import time
-from datetime import datetime
 
 from django.db.models import F
 from django.utils import timezone
@@ -11,7 +10,7 @@ from portal.backends.base import Session, SupersededError
 from portal.cluster.models import ClusterOptions, Gpu, Node
 from portal.jobs.models import GpuClaim
 from portal.monitoring.health.gpu_inspector import Inspector
-from portal.monitoring.telemetry import live
+from portal.monitoring.telemetry import live, own_use
 from portal.monitoring.telemetry.claim_meter import Meter
 
 REREAD_AFTER_S = 10.0
@@ -28,7 +27,7 @@ class WatchOnlySession(Session):
         self._node = Node.objects.filter(pk=node.pk, token_digest=node.token_digest)
         self._node = self._node.filter(epoch=Node.objects.get(pk=node.pk).epoch)
         self._gpus: dict[str, Gpu] = {}  # by their real UUIDs
-        self._claims: dict[str, tuple[int, datetime]] = {}
+        self._claims: dict[str, list[own_use.Held]] = {}
         self._options = ClusterOptions()
         self._meter, self._inspector = Meter(node.pk), Inspector()
         self._read_at = float("-inf")
@@ -46,8 +45,10 @@ class WatchOnlySession(Session):
         if not self._node.exists():
             raise SupersededError
         claims = GpuClaim.objects.filter(gpu__node=self.node_id, ended_at=None)
-        rows = claims.values_list("gpu__uuid", "pk", "started_at")
-        self._claims = {uuid: (pk, started_at) for uuid, pk, started_at in rows}
+        rows = claims.values_list("gpu__uuid", "pk", "started_at", "share", "worker__key")
+        self._claims = {}
+        for row in rows:
+            self._claims.setdefault(row[0], []).append(own_use.Held(*row[1:]))
         self._options, self._read_at = ClusterOptions.current(), time.monotonic()
 
     def close(self) -> None:
@@ -77,7 +78,8 @@ class WatchOnlySession(Session):
     def _take(self, samples: dict[str, Sample]) -> None:
         now = timezone.now()
         live.record(self.node_id, samples, time.time())
-        self._meter.add(samples, self._claims, now, self._options)
+        # It cannot tell whose processes are on a shared GPU, so a share's use stays unknown.
+        self._meter.add(own_use.by_claim(self._claims, samples, {}), now, self._options)
         # Slurm's other jobs are no intruders.
         quiet = {
             uuid: sample.model_copy(update={"processes": None}) for uuid, sample in samples.items()
