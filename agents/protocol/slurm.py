@@ -7,6 +7,7 @@ One assignment stands for a whole Slurm job, under the key of its first worker.
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -31,6 +32,7 @@ OLDEST = (22, 5)
 NEWEST_CHECKED = (26, 5)
 
 CONFIRM_S = 5.5  # slurmctld's SAVE_MAX_WAIT, and time to write
+WHOLE_GPU = 1000  # thousandths
 UNTYPED = "gpu"  # the type of a GPU that Slurm has none for
 Ending = Literal[Cause, "cancelled"]  # in Slurm, by someone else
 
@@ -49,6 +51,14 @@ def gpu_uuid(node: str, index: int) -> str:
     return f"slurm-{node}-{index}"
 
 
+def share_held(parts: int, gpus: int, gpu_parts: Iterable[int]) -> int:
+    """The thousandths of each of a job's GPUs. Where that cannot be told, all."""
+    per_gpu = max(gpu_parts, default=0)
+    if not (parts and per_gpu and gpus == 1):
+        return WHOLE_GPU
+    return max(min(parts * WHOLE_GPU // per_gpu, WHOLE_GPU), 1)
+
+
 class Share(Message):
     """What a job holds on one node."""
 
@@ -56,6 +66,7 @@ class Share(Message):
     gpus: tuple[Count, ...] = ()  # Slurm's indices
     cpus: Count = 0
     memory_mib: Count = 0
+    parts: Count = 0  # its shards or units of MPS, if it has no whole GPUs
 
 
 class Holder(Message):
@@ -65,6 +76,7 @@ class Holder(Message):
     name: Word = ""
     account: Word = ""
     gpus: tuple[Count, ...] = ()
+    share: Annotated[int, Field(ge=1, le=WHOLE_GPU)] = WHOLE_GPU  # thousandths of each
     cpus: Count = 0
     memory_mib: Count = 0
 
@@ -75,6 +87,8 @@ class SlurmNode(Message):
     cpus: Count
     memory_mib: Count
     gpu_types: Annotated[tuple[Word, ...], Field(max_length=256)] = ()  # by index
+    # How many of "shard" or "mps" each GPU has; 0 if they have not all the same number.
+    gpu_parts: dict[Word, Count] = Field(default_factory=dict, max_length=8)
     state: Word = "idle"  # in Slurm's words, such as mixed+drain
     condition: Literal["", "drained", "down"] = ""
     reason: Text = ""
@@ -131,6 +145,7 @@ class Submission(Message):
     gpus: tuple[int, ...]  # on each node; Slurm may split an uneven total otherwise
     gpu_types: tuple[str, ...]
     gpus_per_task: int = 0
+    shards: int = 0  # of its one GPU, if it shares that
     excluded_nodes: tuple[str, ...] = ()
     flags: tuple[str, ...] = ()  # for sbatch, as they are
 
