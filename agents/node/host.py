@@ -4,8 +4,10 @@ import logging
 import os
 import shutil
 import threading
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 from agents.protocol.messages import RENDEZVOUS_PORTS
@@ -15,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 SYSTEM_MEMORY_SHARE = 0.05  # never offered to jobs
 ASK_DOCKER_EVERY_S = 15.0
+LIST_PORTS_EVERY_S = 10  # Linux walks its whole table of connections, which takes milliseconds
 
 
 def cpus() -> int:
@@ -65,6 +68,11 @@ def ephemeral_ports() -> tuple[int, int]:
 
 def busy_ports() -> tuple[int, ...]:
     """The rendezvous ports that some socket on this machine is bound to."""
+    return _busy_ports(int(time.monotonic() // LIST_PORTS_EVERY_S))
+
+
+@lru_cache(maxsize=1)
+def _busy_ports(_period: int) -> tuple[int, ...]:
     ports: set[int] = set()
     for table in ("tcp", "tcp6"):
         with suppress(OSError):
