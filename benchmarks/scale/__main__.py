@@ -11,7 +11,7 @@ import sys
 from agents.protocol.os_helpers import allow_many_files
 from benchmarks.deployment import deployment
 from benchmarks.scale.run import measure, prepare
-from benchmarks.scale.world import NODES_A_RACK, TYPES
+from benchmarks.scale.world import LEAST_NODES
 
 
 def main() -> None:
@@ -19,7 +19,7 @@ def main() -> None:
     parser.add_argument("--nodes", type=int, default=1000)
     parser.add_argument("--minutes", type=float, default=10)
     asked, columns = parser.parse_args(), {}
-    if asked.nodes < (least := 10 * NODES_A_RACK * len(TYPES)):
+    if asked.nodes < (least := 10 * LEAST_NODES):
         parser.error(f"--nodes is at least {least}, so that a tenth has a rack of each GPU type")
     allow_many_files()
     for nodes in (asked.nodes // 10, asked.nodes):

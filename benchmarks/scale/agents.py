@@ -11,7 +11,7 @@ from websockets.exceptions import WebSocketException
 
 from agents.protocol import messages
 from agents.protocol.async_helpers import first_of
-from agents.protocol.messages import Desired, LogChunk, Progress, Report, WorkerReport
+from agents.protocol.messages import Desired, LogChunk, Progress, Report, ShareUse, WorkerReport
 from agents.protocol.os_helpers import allow_many_files
 from benchmarks.scale import world
 
@@ -26,6 +26,7 @@ class _Run:
     gpus: tuple[str, ...]
     started_at: float
     ends_at: float
+    share_mib: int | None
     cause: str = "exit"
 
     def log_end(self, now: float) -> int:
@@ -68,7 +69,8 @@ class Agent:
             for order in self._desired.workers:
                 if order.launch and order.key not in self._runs:
                     length_s = random.Random(order.launch.job_id).expovariate(1 / world.MEAN_RUN_S)
-                    self._runs[order.key] = _Run(order.launch.gpus, now, now + length_s)
+                    gpus, share_mib = order.launch.gpus, order.launch.gpu_memory_mib
+                    self._runs[order.key] = _Run(gpus, now, now + length_s, share_mib)
                     self._news.set()
                 if order.stop and (run := self._runs.get(order.key)) and run.ends_at > now:
                     run.ends_at, run.cause = now, "stopped"
@@ -108,6 +110,11 @@ class Agent:
             inventory=inventory,
             workers=tuple(run.report(key, now) for key, run in self._runs.items()),
             samples=dict(self._samples) if is_beat else None,
+            shares={
+                key: ShareUse(utilization=20, memory_used_mib=run.share_mib // 2)
+                for key, run in self._runs.items()
+                if is_beat and run.share_mib
+            },
             logs=tuple(
                 LogChunk(key=key, offset=stored[key], data=LINE * (behind // len(LINE)))
                 for key, run in self._runs.items()

@@ -18,10 +18,15 @@ CLICKED_PAGES = (
     *("/", "/fragmentation/", "/queue/", "/jobs/", "/jobs/mine/", "/jobs/?state=running"),
     *("/jobs/{running}/", "/jobs/{queued}/", "/jobs/{old}/", "/jobs/new/", "/nodes/"),
     *("/nodes/{node}/", "/charts/nodes/{node}/", "/usage/", "/attention/", "/people/"),
+    *("/usage/?by=user", "/calendar/", "/scheduler/", "/what-if/", "/audit/", "/interactive/"),
+    *("/jobs/templates/", "/charts/jobs/{running}/", "/notifications/"),
+    *("/people/users/{user}/", "/people/teams/team0/members/", "/account/", "/options/"),
 )
 CLICKED_ROUTES = (
     *("jobs/", "jobs/?state=queued", "jobs/?owner={user}", "jobs/{old}/", "jobs/{queued}/why/"),
     *("jobs/{running}/log/", "nodes/", "cluster/", "accounting/", "teams/", "../../metrics"),
+    *("users/", "me/quotas/", "attention/", "scheduler/", "accounting.csv"),
+    *("jobs/{running}/", "jobs/{running}/metrics/", "nodes/{node}/"),
 )
 CLICK_EVERY_S, CHART_EVERY_S, BANNERS_EVERY_S, REDRAW_EVERY_S = 0.5, 5, 10, 10
 SPREAD_S = 1.5

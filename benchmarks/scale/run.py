@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime
-from statistics import median, quantiles
+from statistics import linear_regression, median, quantiles
 from typing import Any
 
 import django
@@ -27,22 +27,22 @@ APART = (
     "Charts and polls",
     "POST /api/v1/jobs/",
 )  # so many that they would hide the rest
-WARM_UP_S, MEMORY_POINTS = 60, 5
+WARM_UP_S, MEMORY_POINTS, MEMORY_POINTS_SHOWN = 60, 120, 6
 FULL = 0.95
 
 
-def seeded(env: dict[str, str], nodes: int) -> world.Keys:
+def seeded(env: dict[str, str], nodes: int, **options: Any) -> world.Keys:
     os.environ.update(env, DJANGO_SETTINGS_MODULE="portal.settings")
     django.setup()
     from benchmarks.scale import seed
 
-    return seed.fill(nodes)
+    return seed.fill(nodes, **options)
 
 
-def prepare(site: Deployment, nodes: int) -> world.Keys:
+def prepare(site: Deployment, nodes: int, **options: Any) -> world.Keys:
     site.manage("migrate")
     with ProcessPoolExecutor(1, FRESH) as pool:
-        return pool.submit(seeded, site.env, nodes).result()
+        return pool.submit(seeded, site.env, nodes, **options).result()
 
 
 def measure(site: Deployment, keys: world.Keys, seconds: float) -> dict[str, str]:
@@ -92,26 +92,34 @@ async def _watch(site: Deployment, people: People, seconds: float) -> dict[str, 
     load = asyncio.create_task(people.run())
     await asyncio.wait([load], timeout=WARM_UP_S)
     people.timings, groups = Timings(), _groups(site)
-    before, memory = _sums(groups, _cpu_s), []
-    for _ in range(MEMORY_POINTS):
-        if (await asyncio.wait([load], timeout=seconds / MEMORY_POINTS))[0]:
+    before, began, memory, minutes = _sums(groups, _cpu_s), time.monotonic(), [], []
+    for point in range(1, MEMORY_POINTS + 1):
+        left_s = began + seconds * point / MEMORY_POINTS - time.monotonic()
+        if (await asyncio.wait([load], timeout=max(left_s, 0)))[0]:
             load.result()
+        minutes.append((time.monotonic() - began) / 60)
         memory.append(await asyncio.to_thread(_sums, groups, _pss_mb))
     figures = _summary(people.timings)
     for name, cpu_s in _sums(groups, _cpu_s).items():
         figures[f"CPU of one core: {name}"] = f"{(cpu_s - before[name]) / seconds:.0%}"
-    for name in ("gpuyard", "postgres", "redis-server"):
-        own = [*site.processes] if name == "gpuyard" else [name]
-        sizes = (sum(point[part] for part in own) for point in memory)
-        figures[f"Memory over the run: {name}"] = ", ".join(f"{mb:.0f}" for mb in sizes) + " MB"
+    for name, parts in ({"all of gpuyard": [*site.processes]} | {g: [g] for g in groups}).items():
+        sizes_mb = [sum(point[part] for part in parts) for point in memory]
+        figures[f"Memory: {name}"] = _growth(minutes, sizes_mb)
     load.cancel()
     return figures
 
 
+def _growth(minutes: list[float], sizes_mb: list[float]) -> str:
+    """Sizes at even steps, and the slope of the line fitted to the second half."""
+    half, step = len(minutes) // 2, len(minutes) // MEMORY_POINTS_SHOWN
+    slope = linear_regression(minutes[half:], sizes_mb[half:]).slope
+    shown = ", ".join(f"{mb:.0f}" for mb in sizes_mb[step - 1 :: step])
+    return f"{shown} MB; {slope:+.2f} MB a minute over the second half"
+
+
 def _summary(timings: Timings) -> dict[str, str]:
     def in_words(seconds: list[float]) -> str:
-        p95 = quantiles(seconds * 2, n=20, method="inclusive")[-1]
-        return f"{1000 * median(seconds):,.0f} / {1000 * p95:,.0f} ms"
+        return f"{1000 * median(seconds):,.0f} / {1000 * _p95(seconds):,.0f} ms"
 
     routes = {what: took for what, took in sorted(timings.answers_s.items()) if what}
     clicks = {what: took for what, took in routes.items() if what not in APART}
@@ -121,9 +129,15 @@ def _summary(timings: Timings) -> dict[str, str]:
         for name, is_api in groups.items()
     }
     age = f"{in_words(timings.ages_s)}; at most {max(timings.ages_s):.1f} s"
+    slowest = max(routes, key=lambda what: _p95(routes[what]))
     return {what: in_words(took) for what, took in (routes | alike).items()} | {
-        "Live view's age": age
+        "The slowest": f"{slowest}: {in_words(routes[slowest])}",
+        "Live view's age": age,
     }
+
+
+def _p95(seconds: list[float]) -> float:
+    return quantiles(seconds * 2, n=20, method="inclusive")[-1]
 
 
 def _groups(site: Deployment) -> dict[str, psutil.Process]:

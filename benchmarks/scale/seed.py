@@ -14,20 +14,22 @@ from benchmarks.scale import world
 from portal.cluster import services as inventory
 from portal.cluster.models import Gpu, Node
 from portal.jobs import submission
-from portal.jobs.models import Attempt, GpuClaim, Job, JobEvent, Worker
+from portal.jobs.models import Attempt, GpuClaim, Job, JobEvent, State, Worker
 from portal.monitoring.accounting import day_sums
-from portal.monitoring.speeds.models import AttemptSpeed
+from portal.monitoring.accounting.models import DaySum, TeamDaySum
+from portal.monitoring.speeds.models import AttemptSpeed, EndedJob
 from portal.monitoring.telemetry.models import Reading
 from portal.people import services as accounts
 from portal.people import tokens
 from portal.people.models import User
+from scheduler.history import KEPT_OF_A_USER, MOST_KEPT
 from scheduler.learned_speeds import RUNS_KEPT
 
 RUNNING_A_NODE = 1
 YEAR = timedelta(days=365)
 
 
-def fill(nodes: int) -> world.Keys:
+def fill(nodes: int, years: int = 1, all_busy: bool = False) -> world.Keys:
     users = [_user(number) for number in range(nodes // world.NODES_A_USER)]
     keys = world.Keys(nodes=list(map(_node, range(nodes))), people=list(map(_person, users)))
     chance = random.Random(1)
@@ -38,16 +40,54 @@ def fill(nodes: int) -> world.Keys:
     ]
     with transaction.atomic(), connection.cursor() as cursor:
         cursor.execute("SET LOCAL session_replication_role = replica")  # checks no foreign key
-        _finished(Job.objects.bulk_create(kinds), nodes * world.FINISHED_A_NODE)
+        _finished(
+            Job.objects.bulk_create(kinds), years * nodes * world.FINISHED_A_NODE, years * YEAR
+        )
+    _learned_lengths(kinds, chance)
     waiting = nodes * (world.QUEUED_A_NODE + RUNNING_A_NODE)
     checked = (
         submission.check(chance.choice(users), world.submission(chance)) for _ in range(waiting)
     )
     Job.objects.bulk_create((each.job for each in checked), 1000)
-    with connection.cursor() as cursor:
-        cursor.execute("VACUUM ANALYZE")
+    if all_busy:
+        _hold_every_gpu()
+    _vacuum()
     day_sums.catch_up(timezone.now())  # as a year of running would have
+    _vacuum(f"{DaySum._meta.db_table}, {TeamDaySum._meta.db_table}")
     return keys
+
+
+def _learned_lengths(kinds: list[Job], chance: random.Random) -> None:
+    """The scheduler's history, as full as so many finished jobs would leave it."""
+    kept = min(MOST_KEPT, KEPT_OF_A_USER * len({job.owner_id for job in kinds}))
+    rows = (
+        EndedJob(
+            number=number,
+            stamp=number,
+            user_id=job.owner_id,
+            workload=job.workload,
+            gpus=job.resources.gpu_counts[0],
+            seconds=chance.expovariate(1 / world.MEAN_RUN_S),
+            cut_short=False,
+            gpu_type=chance.choice(job.resources.gpu_types or world.TYPES),
+        )
+        for number, job in enumerate(chance.choices(kinds, k=kept), 1)
+    )
+    EndedJob.objects.bulk_create(rows, 1000)
+
+
+def _vacuum(tables: str = "") -> None:
+    with connection.cursor() as cursor:
+        cursor.execute(f"VACUUM ANALYZE {tables}")
+
+
+def _hold_every_gpu() -> None:
+    """For a run without agents: the latest jobs have not ended after all."""
+    latest = GpuClaim.objects.order_by("-pk")[: Gpu.objects.count()]
+    jobs = Job.objects.filter(attempts__workers__claims__in=latest)
+    with transaction.atomic():
+        Job.objects.filter(pk__in=jobs).update(state=State.RUNNING, ended_at=None)
+        GpuClaim.objects.filter(pk__in=latest).update(ended_at=None, closed_at=None)
 
 
 def _user(number: int) -> User:
@@ -72,10 +112,10 @@ def _node(number: int) -> str:
     return token
 
 
-def _finished(kinds: list[Job], count: int) -> None:
+def _finished(kinds: list[Job], count: int, span: timedelta) -> None:
     """Copies of these, each with all that a day on two GPUs leaves behind."""
     first, pks = kinds[-1].pk + 1, [job.pk for job in kinds]
-    began, step_s = timezone.now() - YEAR - timedelta(days=1), YEAR.total_seconds() / count
+    began, step_s = timezone.now() - span - timedelta(days=1), span.total_seconds() / count
     start = f"('{began.isoformat()}'::timestamptz + (n - {first}) * interval '{step_s} s')"
     end, gpus = f"({start} + interval '1 day')", Gpu.objects.order_by("pk")
     ended = {"id": "n", "started_at": start, "ended_at": end, "exit_code": "0"}

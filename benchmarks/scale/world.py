@@ -10,6 +10,7 @@ from agents.protocol.messages import FEATURES, Inventory
 
 TYPES = ("a100", "a100", "h100", "v100")
 NODES_A_RACK = 20
+LEAST_NODES = NODES_A_RACK * len(TYPES)
 MEAN_RUN_S = 1350  # so 1,000 nodes end about two jobs a second
 QUEUED_A_NODE, FINISHED_A_NODE, NODES_A_BROWSER, NODES_A_USER, USERS_A_TEAM = 10, 1000, 10, 5, 10
 WORKLOADS_A_USER = 10
@@ -57,7 +58,7 @@ def submission(chance: random.Random) -> dict[str, Any]:
     return {
         "name": f"train-{workload}",
         "command": f"python train.py --model {workload}",
-        "gpus": chance.choices((1, 2, 4, 8, 16), (55, 20, 15, 9, 1))[0],
+        "gpus": chance.choices((0.25, 0.5, 1, 2, 4, 8, 16), (8, 7, 40, 20, 15, 9, 1))[0],
         "gpu_types": chance.choices([[], *([kind] for kind in TYPES)], (4, 1, 1, 1, 1))[0],
         "time_limit_s": chance.choice((None, 4 * 3600, 86400)),
         "resumable": chance.random() < 0.3,

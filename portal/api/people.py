@@ -30,7 +30,8 @@ class HoldingSerializer(StrictSerializer):
 
     @cached_property
     def _held(self) -> dict[int, float]:
-        return queries.held_gpus(self.counted_by)
+        held: dict[int, float] = getattr(queries.held_gpus(), self.counted_by)
+        return held
 
     def get_held_gpus(self, holder: Team | User) -> float:
         return self._held[holder.pk]

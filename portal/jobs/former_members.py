@@ -113,13 +113,15 @@ def leftovers(user: User | None = None) -> list[Leftovers]:
     """Everyone's, unless a user is named."""
     left = jobs().filter(is_sweep=False, cancel_requested_at=None).order_by()
     left = left.filter(owner=user) if user else left
+    counts = Count("pk", filter=Q(state__in=PLACED)), Count("pk", filter=Q(state=State.QUEUED))
+    rows = left.values_list("owner__username", "owner__is_active", "team__name")
+    if not (counted := sorted(rows.annotate(a=counts[0], b=counts[1]))):
+        return []
     claims = GpuClaim.objects.filter(ended_at=None, worker__attempt__job__in=left).order_by()
     shares = claims.values_list("worker__attempt__job__owner__username").annotate(Sum("share"))
     gpus = {name: as_gpus(share) for name, share in shares}
-    counts = Count("pk", filter=Q(state__in=PLACED)), Count("pk", filter=Q(state=State.QUEUED))
-    rows = left.values_list("owner__username", "owner__is_active", "team__name")
     found: dict[str, Leftovers] = {}
-    for name, is_active, team, running, queued in sorted(rows.annotate(a=counts[0], b=counts[1])):
+    for name, is_active, team, running, queued in counted:
         was = found.get(name) or Leftovers(name, is_active, [], 0, 0, gpus.get(name, 0))
         sums = was.running + running, was.queued + queued, was.held_gpus
         found[name] = Leftovers(name, is_active, [*was.teams, team], *sums)

@@ -1,9 +1,9 @@
 """Reading jobs, for pages, REST and reports."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
 import django_filters
@@ -83,16 +83,32 @@ def _failed_at(worker: Worker) -> datetime | None:
     return None
 
 
-def held_gpus(by: str) -> dict[int, float]:
-    """By the id of the job's "team" or "owner". Any other id gives 0."""
+class ByHolder(NamedTuple):
+    """A figure by the id of each team and of each user. Any other id gives 0."""
+
+    team: dict[int, float]
+    owner: dict[int, float]
+
+
+def held_gpus() -> ByHolder:
     claims = GpuClaim.objects.filter(ended_at=None).order_by()
-    shares = claims.values_list(f"worker__attempt__job__{by}").annotate(Sum("share"))
-    return defaultdict(int, {pk: as_gpus(share) for pk, share in shares})
+    whose = (f"worker__attempt__job__{by}" for by in ByHolder._fields)
+    return _by_holder(claims.values_list(*whose).annotate(Sum("share")), as_gpus)
 
 
-def queued_jobs(by: str) -> Counter[int]:
+def queued_jobs() -> ByHolder:
     jobs = Job.objects.filter(state=State.QUEUED, is_sweep=False).order_by()
-    return Counter(dict(jobs.values_list(by).annotate(Count("id"))))
+    return _by_holder(jobs.values_list(*ByHolder._fields).annotate(Count("id")), int)
+
+
+def _by_holder(rows: Iterable[Any], shown: Callable[[int], float]) -> ByHolder:
+    teams, owners = Counter[int](), Counter[int]()
+    for team, owner, amount in rows:
+        teams[team] += amount
+        owners[owner] += amount
+    return ByHolder(
+        *(defaultdict(int, {pk: shown(n) for pk, n in sums.items()}) for sums in (teams, owners))
+    )
 
 
 def matching(user: User, filters: Mapping[str, Any]) -> QuerySet[Job]:

@@ -5,6 +5,8 @@ import gc
 import os
 import sys
 
+from portal.server import allocator
+
 
 def main() -> None:
     if sys.argv[1:] in (["--version"], ["version"]):  # Django would print its own
@@ -15,6 +17,7 @@ def main() -> None:
     # Collecting garbage while Django loads, and again at exit, is a fifth of a short command.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+    allocator.use_one_heap()
     from django.core.exceptions import ImproperlyConfigured
 
     from portal.core.safe_output import Commands

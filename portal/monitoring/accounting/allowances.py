@@ -7,8 +7,8 @@ from django.db.models import Sum
 from django.utils import timezone
 
 from portal.jobs import limits
-from portal.jobs.models import GpuClaim
-from portal.monitoring.accounting import budgets, report
+from portal.jobs.models import PLACED, GpuClaim
+from portal.monitoring.accounting import budgets
 from portal.monitoring.accounting.budgets import Budget
 from portal.people.models import Team, User
 from scheduler.gpu_shares import as_gpus
@@ -42,7 +42,8 @@ def of(user: User) -> list[Allowance]:
     by_holder = {budget.holder: budget for budget in budgets.current(timezone.now())}
 
     def allowance(kind: str, holder: Team | User, guarantee: int) -> Allowance:
-        claims = GpuClaim.objects.filter(ended_at=None, **{report.GROUPS[kind]: str(holder)})
+        placed = holder.jobs.filter(state__in=PLACED)  # or the join begins with all that it has run
+        claims = GpuClaim.objects.filter(ended_at=None, worker__attempt__job__in=placed)
         held = Counter(dict(claims.order_by().values_list("gpu__type").annotate(Sum("share"))))
         queued = limits.queued(holder).count()
         return Allowance(kind, holder, guarantee, held, queued, by_holder.get(holder))

@@ -6,15 +6,16 @@ A closed claim is added once. Where many are open, those are summed too, anew ea
 from collections.abc import Iterable
 from datetime import UTC, date, datetime, timedelta
 from operator import attrgetter
+from typing import Any
 from zoneinfo import ZoneInfo
 
 from django.db import transaction
-from django.db.models import Max, Min, Q, QuerySet
+from django.db.models import Max, Min, Q, QuerySet, Sum
 
 from portal.cluster.models import ClusterOptions
 from portal.jobs.models import GpuClaim
 from portal.monitoring.accounting import periods
-from portal.monitoring.accounting.models import DaySum, Summed
+from portal.monitoring.accounting.models import DaySum, Summed, TeamDaySum
 
 SETTLED_AFTER = timedelta(minutes=5)  # by then its tick has committed, and its readings are stored
 BATCH = 5000
@@ -44,6 +45,7 @@ def _add_a_batch(now: datetime) -> bool:
     mark, _ = marks.get_or_create(pk=1, defaults={"through": _NEVER})
     if mark.time_zone != options.time_zone:
         DaySum.objects.all().delete()
+        TeamDaySum.objects.all().delete()
         mark.through, mark.time_zone = _NEVER, options.time_zone
     claims = GpuClaim.objects.filter(closed_at__gt=mark.through, closed_at__lte=now - SETTLED_AFTER)
     ends = list(claims.order_by("closed_at").values_list("closed_at", flat=True)[:BATCH])
@@ -78,20 +80,22 @@ def _add(sums: _Sums) -> None:
         if _key(row) in sums:
             periods.add_to(sums[_key(row)], periods.PeriodUsage(row.day, (), *_figures(row)))
     _store(sums.values())
+    _sum_teams(days)
 
 
 def _replace_provisional(sums: _Sums) -> None:
     """A long job's earlier days stay as they are."""
-    gone = []
+    gone = {}
     for row in DaySum.objects.filter(is_provisional=True):
         if _key(row) not in sums:
-            gone.append(row.pk)
+            gone[row.pk] = row.day
         elif _figures(row) == _figures(sums[_key(row)]):
             del sums[_key(row)]
     DaySum.objects.filter(pk__in=gone).delete()
     for row in sums.values():
         row.is_provisional = True
     _store(sums.values())
+    _sum_teams({*gone.values(), *(day for day, *_ in sums)})
 
 
 def _store(rows: Iterable[DaySum]) -> None:
@@ -101,4 +105,14 @@ def _store(rows: Iterable[DaySum]) -> None:
         update_conflicts=True,
         unique_fields=["day", "team", "owner", "gpu_type", "is_provisional"],
         update_fields=_FIGURES,
+    )
+
+
+def _sum_teams(days: set[date]) -> None:
+    columns = "day", "team_id", "gpu_type", "is_provisional"
+    sums: list[Any] = [Sum(name) for name in _FIGURES]
+    rows = DaySum.objects.filter(day__in=days).values_list(*columns).annotate(*sums)
+    TeamDaySum.objects.filter(day__in=days).delete()
+    TeamDaySum.objects.bulk_create(
+        (TeamDaySum(**dict(zip((*columns, *_FIGURES), row, strict=True))) for row in rows), 500
     )

@@ -23,12 +23,11 @@ class Spending(models.Model):
         ]
 
 
-class DaySum(models.Model):
+class Sums(models.Model):
     """The sums of the claims closed by `Summed.through`. A cache: it can be rebuilt from them."""
 
     day = models.DateField()
     team = models.ForeignKey(Team, models.CASCADE, related_name="+", db_index=False)
-    owner = models.ForeignKey(User, models.CASCADE, related_name="+", db_index=False)
     gpu_type = models.CharField(max_length=128)
     # Then it sums all the other claims, as they stood at `Summed.provisional_at`.
     is_provisional = models.BooleanField(default=False)
@@ -36,6 +35,13 @@ class DaySum(models.Model):
     sampled_s = models.FloatField(default=0)
     used_s = models.FloatField(default=0)
     energy_j = models.FloatField(null=True)
+
+    class Meta:
+        abstract = True
+
+
+class DaySum(Sums):
+    owner = models.ForeignKey(User, models.CASCADE, related_name="+", db_index=False)
 
     class Meta:
         indexes: ClassVar = [
@@ -48,6 +54,13 @@ class DaySum(models.Model):
                 fields=["day", "team", "owner", "gpu_type", "is_provisional"], name="one_day_sum"
             )
         ]
+
+
+class TeamDaySum(Sums):
+    """A team's `DaySum` rows as one, so that a report by team costs the same for more users."""
+
+    class Meta:
+        indexes: ClassVar = [models.Index(fields=["day"], name="team_sums_by_day")]
 
 
 class Summed(models.Model):

@@ -1,7 +1,7 @@
 """The usage report: GPU time, energy and cost by period."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime, timedelta
 from typing import Any
@@ -12,12 +12,13 @@ from django.db.models.functions import Cast, TruncMonth, TruncWeek
 from portal.cluster.models import ClusterOptions
 from portal.jobs.models import GpuClaim
 from portal.monitoring.accounting import day_sums, periods
-from portal.monitoring.accounting.models import DaySum, Summed
+from portal.monitoring.accounting.models import DaySum, Summed, Sums, TeamDaySum
 from portal.monitoring.telemetry.efficiency import JOULES_A_KWH
 
 JOB = "worker__attempt__job"
 GROUPS = {"team": f"{JOB}__team__name", "user": f"{JOB}__owner__username", "type": "gpu__type"}
 PERIODS = ("day", "week", "month", "all")
+OTHERS = "all others"
 SECOND_NS = 10**9
 HOUR_NS = 3600 * SECOND_NS
 PROVISIONAL_FOR = timedelta(minutes=3)  # such sums are renewed every minute, unless no worker runs
@@ -61,18 +62,28 @@ class Line:
 
 
 def lines(
-    whose: Whose, days: Sequence[date], by: Sequence[str], now: datetime, gpu_type: str = ""
+    whose: Whose,
+    days: Sequence[date],
+    by: Sequence[str],
+    now: datetime,
+    gpu_type: str = "",
+    named: Collection[str] | None = None,
 ) -> list[Line]:
-    """The report's lines. `days` are the periods' first days, then the day after the last."""
+    """The report's lines. `days` are the periods' first days, then the day after the last.
+
+    With `named`, all other names are counted together, as `OTHERS`.
+    """
     options = ClusterOptions.current()
-    sums = DaySum.objects.filter(whose(""), Q(gpu_type=gpu_type) if gpu_type else Q())
+    needs_users = "user" in by or "owner" in whose("").referenced_base_fields
+    table: type[Sums] = DaySum if needs_users else TeamDaySum
+    sums = table._default_manager.filter(whose(""), Q(gpu_type=gpu_type) if gpu_type else Q())
     marks = Summed.objects.filter(time_zone=options.time_zone)
     marks_read = marks.values_list("through", "provisional_at")
     mark, is_complete, parts = None, False, list[Line]()
     while mark != (mark := marks_read.first()):  # until nothing was added in between
         is_complete = bool(mark and mark[1] and abs(now - mark[1]) < PROVISIONAL_FOR)
         usable = sums if is_complete else sums.filter(is_provisional=False)
-        parts = list(_from_sums(usable, days, by, options)) if mark else []
+        parts = list(_from_sums(usable, days, by, named, options)) if mark else []
     if not is_complete:
         start, end = (periods.midnight(day, options.zone) for day in (days[0], days[-1]))
         claims = day_sums.unsummed(max(start, mark[0] if mark else start))
@@ -82,19 +93,11 @@ def lines(
     found: dict[tuple[Any, ...], Line] = {}
     for part in parts:
         part.period = days[max(bisect_right(days, part.period) - 1, 0)]
+        if named is not None:
+            part.names = {group: n if n in named else OTHERS for group, n in part.names.items()}
         if (line := found.setdefault((part.period, *part.names.values()), part)) is not part:
             line.add(part)
     return [found[key] for key in sorted(found)]
-
-
-def totals(parts: Iterable[Line]) -> list[Line]:
-    """The lines summed over all periods."""
-    found: dict[object, Line] = {}
-    for part in parts:
-        if (key := tuple(part.names.values())) not in found:
-            found[key] = Line(part.period, part.names)
-        found[key].add(part)
-    return list(found.values())
 
 
 def grand_total(parts: Iterable[Line], since: date) -> Line:
@@ -105,12 +108,16 @@ def grand_total(parts: Iterable[Line], since: date) -> Line:
 
 
 def _from_sums(
-    sums: QuerySet[DaySum], days: Sequence[date], by: Sequence[str], options: ClusterOptions
+    sums: QuerySet[Sums],
+    days: Sequence[date],
+    by: Sequence[str],
+    named: Collection[str] | None,
+    options: ClusterOptions,
 ) -> Iterator[Line]:
     """The database makes one row for each line, however many users, types and days it covers."""
     prices = (When(gpu_type=kind, then=options.price(kind)) for kind in options.prices)
     in_span = sums.filter(day__gte=days[0], day__lt=days[-1]).annotate(period=_period(days))
-    rows = in_span.values_list("period", *(_NAMES[group] for group in by)).annotate(
+    rows = in_span.values_list("period", *(_name(_NAMES[group], named) for group in by)).annotate(
         # In two parts, since 18 days of 6,000 GPUs would overflow SQLite's sum.
         seconds=Sum(F("held_ns") / SECOND_NS),
         rest_ns=Sum(F("held_ns") % SECOND_NS),
@@ -123,6 +130,12 @@ def _from_sums(
         if seconds is not None:  # with nothing to group by, even no sums make a row
             figures = seconds * SECOND_NS + rest_ns, priced_ns, sampled_s, used_s, energy_j
             yield Line(day, dict(zip(by, names, strict=True)), *figures)
+
+
+def _name(column: str, named: Collection[str] | None) -> Any:
+    if named is None:
+        return column
+    return Case(When(Q(**{f"{column}__in": named}), then=column), default=Value(OTHERS))
 
 
 def _period(days: Sequence[date]) -> Any:

@@ -52,7 +52,7 @@ class ReportRequest(StrictSerializer):
         return attrs | {"since": since, "until": until}
 
 
-def answer(user: User, asked: dict[str, Any]) -> list[report.Line]:
+def answer(user: User, asked: dict[str, Any], named: list[str] | None = None) -> list[report.Line]:
     """The report's lines. Only admins see other teams."""
 
     def whose(job: str) -> Q:
@@ -61,4 +61,4 @@ def answer(user: User, asked: dict[str, Any]) -> list[report.Line]:
         return Q(**{k: name for k, name in names.items() if name}) & (Q() if user.is_admin else own)
 
     days = report.first_days(asked["since"], asked["until"], asked["period"])
-    return report.lines(whose, days, asked["by"], timezone.now(), asked["type"])
+    return report.lines(whose, days, asked["by"], timezone.now(), asked["type"], named)

@@ -1,6 +1,5 @@
 """The usage page: what is left of one's quotas, and what has been used."""
 
-from collections import Counter
 from typing import Any
 from urllib.parse import urlencode
 
@@ -40,13 +39,16 @@ def page(request: SignedIn) -> HttpResponse:
             asked = wanted.validated_data
             shown = {name: asked[name] for name in form.fields} | {"by": asked["by"][0]}
             form = ReportForm(initial=shown)
-            lines = report_request.answer(request.user, asked)
+            totals = report_request.answer(request.user, asked | {"period": "all"})
+            totals.sort(key=lambda line: -line.held_ns)
+            largest = [line.names[shown["by"]] for line in totals[:MOST_SERIES]]
+            lines = report_request.answer(request.user, asked, largest) if totals else []
             context = {
                 "group": shown["by"],
-                "totals": sorted(report.totals(lines), key=lambda line: -line.held_ns),
-                "total": report.grand_total(lines, asked["since"]),
+                "totals": totals,
+                "total": report.grand_total(totals, asked["since"]),
                 "days": (asked["since"], asked["until"]),
-                "bars": _bars(lines, shown["by"]),
+                "bars": _bars(lines, shown["by"], largest),
                 "query": urlencode(shown),
             }
     context |= {"form": form, "charts": CHARTS, "options": ClusterOptions.current()}
@@ -59,17 +61,15 @@ def page(request: SignedIn) -> HttpResponse:
     return render(request, "cluster/usage.html", context, status=400 if form.errors else 200)
 
 
-def _bars(lines: list[report.Line], group: str) -> dict[str, dict[str, dict[str, float]]]:
-    """The bars' values by chart, name and period. The smallest users are drawn as one."""
-    held = Counter[str]()
+def _bars(
+    lines: list[report.Line], group: str, largest: list[str]
+) -> dict[str, dict[str, dict[str, float]]]:
+    """The bars' values by chart, name and period. All but the largest are drawn as one."""
+    bars: dict[str, dict[str, dict[str, float]]] = {c: {n: {} for n in largest} for c in CHARTS}
     for line in lines:
-        held[line.names[group]] += line.held_ns
-    names = [name for name, _ in held.most_common(MOST_SERIES)]
-    names += ["all others"] if len(held) > MOST_SERIES else []
-    bars: dict[str, dict[str, dict[str, float]]] = {c: {n: {} for n in names} for c in CHARTS}
-    for line in lines:
+        name, period = line.names[group], str(line.period)
         for chart, series in bars.items():
-            values = series.get(line.names[group], series[names[-1]])
+            values = series.setdefault(name, {})
             if (value := getattr(line, chart)) is not None:
-                values[str(line.period)] = values.get(str(line.period), 0) + value
+                values[period] = value
     return {chart: series for chart, series in bars.items() if any(series.values())}

@@ -1,5 +1,7 @@
 """Teams and users: every member sees them, and admins change them."""
 
+from collections import defaultdict
+from typing import Any
 from urllib.parse import quote
 
 from django.conf import settings
@@ -10,7 +12,7 @@ from django.views.decorators.http import require_POST
 
 from portal.jobs import former_members, queries
 from portal.people import guarantees, invitations, services
-from portal.people.models import Team, User
+from portal.people.models import Membership, Team, User
 from portal.web.common import (
     SignedIn,
     admins_only,
@@ -24,14 +26,23 @@ from portal.web.people.forms import TeamForm, UserForm
 
 
 def people(request: SignedIn) -> HttpResponse:
+    teams, users = ({each.pk: each for each in table.objects.all()} for table in (Team, User))
+    teams_of, members_of, leads_of = (defaultdict[int, list[Any]](list) for _ in range(3))
+    rows = Membership.objects.filter(team__in=teams, user__in=users).order_by("team__name", "pk")
+    for team, user, is_lead in rows.values_list("team", "user", "is_lead"):
+        teams_of[user].append(teams[team])
+        members_of[team].append(users[user])
+        leads_of[team] += [users[user]] * is_lead
+    held, queued = queries.held_gpus(), queries.queued_jobs()
     context = {
-        "teams": Team.objects.prefetch_related("memberships__user"),
         "warnings": guarantees.warnings(),
-        "users": User.objects.prefetch_related("teams"),
-        "team_held": queries.held_gpus("team"),
-        "team_queued": queries.queued_jobs("team"),
-        "user_held": queries.held_gpus("owner"),
-        "user_queued": queries.queued_jobs("owner"),
+        "teams": [
+            (team, len(members_of[pk]), leads_of[pk], held.team[pk], queued.team[pk])
+            for pk, team in teams.items()
+        ],
+        "users": [
+            (user, teams_of[pk], held.owner[pk], queued.owner[pk]) for pk, user in users.items()
+        ],
     }
     return render(request, "people/list.html", context)
 

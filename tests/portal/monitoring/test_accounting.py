@@ -18,10 +18,11 @@ from portal.jobs import snapshots
 from portal.jobs.logs import log_of
 from portal.jobs.models import CodeSnapshot, GpuClaim
 from portal.monitoring.accounting import budgets, day_sums, pruning, report
-from portal.monitoring.accounting.models import DaySum, Summed
+from portal.monitoring.accounting.models import DaySum, Summed, TeamDaySum
 from portal.monitoring.accounting.periods import MICROSECOND
 from portal.monitoring.telemetry import usage
 from portal.people.models import Team, User
+from portal.web.cluster import usage as usage_page
 from scheduler.model import Policy
 from tests.agents.protocol.test_archives import archive
 from tests.portal.monitoring.test_health import alerts, kinds, running
@@ -176,7 +177,7 @@ def test_shares_count_as_their_part_wherever_gpus_are_added_up(lab):
     lab.wait(1)
     jobs = [running(lab, agent) for _ in range(2)]
     give_shares([100, 200])
-    agent.sample(100, **{f"gpu{n}": {"utilization": 7.5} for n in range(4)})
+    agent.sample(100, shares={jobs[0]: (10, 500), jobs[1]: (5, 500)})
     lab.wait(36_000, step_s=36_000)
     budgets.count(timezone.now())
     api = lab.api()
@@ -205,7 +206,7 @@ def test_ten_years_of_6000_gpus_add_up_exactly(lab):
     days = [first + timedelta(n) for n in range(3650)]
     DaySum.objects.bulk_create(DaySum(day=day, held_ns=a_day_ns, **whose) for day in days)
     Summed.objects.create(through=timezone.now(), time_zone="UTC")
-    (line,) = report.lines(lambda _: Q(), [first, date(2021, 1, 1)], [], timezone.now())
+    (line,) = report.lines(lambda _: Q(), [first, date(2021, 1, 1)], ["user"], timezone.now())
     assert line.held_ns == 3650 * a_day_ns > 2**64
 
 
@@ -221,7 +222,8 @@ def test_where_many_gpus_are_held_a_report_is_as_of_the_last_summing(lab, monkey
     days = report.first_days(today - timedelta(38), today + timedelta(1), period)
 
     def held(at):
-        lines = report.lines(lambda _: Q(), days, ["user", "type"], at)
+        groups = ["user", "type"], ["team"]
+        lines = (line for by in groups for line in report.lines(lambda _: Q(), days, by, at))
         return [(line.period, line.names, line.held_ns, round(line.cost, 6)) for line in lines]
 
     def check_summing():
@@ -252,7 +254,7 @@ def test_a_report_is_the_same_before_and_after_its_claims_are_summed(lab, monkey
         agent.end(job)
 
     def answers():
-        asked = [{"by": "user,type"}, {"period": "day", "user": "owner"}, {"type": "v100"}]
+        asked = [{"by": "user,type"}, {"period": "day", "user": "owner"}, {"type": "v100"}, {}]
         apis = lab.api(), lab.api(lab.admin)
         found = [api.get("/api/v1/accounting/", each).json() for api in apis for each in asked]
         return [line for answer in found for line in answer["results"]]
@@ -262,6 +264,25 @@ def test_a_report_is_the_same_before_and_after_its_claims_are_summed(lab, monkey
     GpuClaim.objects.all().delete()
     assert len(before) >= 5
     assert answers() == [pytest.approx(line) for line in before]
+
+
+@pytest.mark.parametrize("is_summed", [False, True])
+def test_the_usage_page_lists_everyone_and_draws_the_smallest_as_one(lab, monkeypatch, is_summed):
+    monkeypatch.setattr(usage_page, "MOST_SERIES", 1)
+    lab.agent()
+    for user in (lab.owner, lab.teammate, lab.outsider):
+        lab.submit(user)
+    start = datetime(2025, 1, 2, 23, tzinfo=UTC)
+    move_claims([(start, start + timedelta(hours=hours)) for hours in (2, 6, 3)])
+    if is_summed:
+        day_sums.catch_up(timezone.now())
+    asked = {"by": "user", "since": "2025-01-01", "until": "2025-01-31"}
+    shown = lab.browser(lab.admin).get("/usage/", asked).context
+    assert [line.held_gpu_hours for line in (*shown["totals"], shown["total"])] == [6, 3, 2, 11]
+    assert list(shown["bars"]["held_gpu_hours"].items()) == [
+        ("teammate", {"2025-01-02": 1, "2025-01-03": 5}),
+        ("all others", {"2025-01-02": 2, "2025-01-03": 3}),
+    ]
 
 
 def test_the_csv_has_every_attempt_is_safe_and_shows_only_ones_own_teams(lab):
@@ -328,4 +349,5 @@ def test_the_last_releases_sums_are_kept_as_whole_gpus(lab):
             assert cursor.fetchone() == (held_us,)
     finally:
         call_command("migrate", verbosity=0)
-    assert sum(row.held_ns for row in DaySum.objects.all()) == 1000 * held_us > 0
+    for table in (DaySum, TeamDaySum):
+        assert sum(row.held_ns for row in table.objects.all()) == 1000 * held_us > 0
