@@ -271,7 +271,9 @@ def accounting(report: dict[str, Any]) -> None:
 
 def _gpus(job: Job) -> str:
     counts = job.data["spec"]["gpus"]
-    return "/".join(map(str, counts)) if isinstance(counts, list) else str(counts)
+    if gib := job.data["spec"].get("shared_gpu_memory_gib"):
+        return f"{round(gib, 2):g} GiB of one"
+    return " or ".join(map(str, counts)) if isinstance(counts, list) else str(counts)
 
 
 def moment(text: str) -> datetime:

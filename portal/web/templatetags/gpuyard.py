@@ -90,10 +90,13 @@ def reading(value: float | None, unit: str) -> str:
 
 @register.filter
 def asks_for(resources: Resources) -> str:
-    counts = "/".join(map(str, resources.gpu_counts))
+    if resources.share_memory_mib:
+        card = f"one {wording.either(resources.gpu_types)}" if resources.gpu_types else "a GPU"
+        return f"{wording.memory(resources.share_memory_mib)} of {card}"
+    counts = str(resources.gpus) if resources.share else " or ".join(map(str, resources.gpu_counts))
     if counts == "0":
         return "CPU only"
-    noun = "GPU" if counts == "1" else "GPUs"
+    noun = "GPU" if resources.gpu_counts == (1,) else "GPUs"
     what = (
         f"\N{MULTIPLICATION SIGN} {wording.either(resources.gpu_types)}"
         if resources.gpu_types
