@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from statistics import fmean
 from typing import Any
 
-from django.db.models import Count, Min, Q
+from django.db.models import Count, F, Min, Q
 from django.http import HttpResponse
 from django.utils import timezone
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -52,16 +52,18 @@ class Cluster(Collector):
 
 def _queue(teams: list[Team], now: datetime) -> Iterator[Metric]:
     jobs = Job.objects.filter(is_sweep=False, state__in=(State.QUEUED, *PLACED)).order_by()
-    rows = jobs.values_list("team", "state").annotate(Count("id"))
-    counts = {(team, state): count for team, state, count in rows}
+    is_waiting = Q(state=State.QUEUED, hold=Hold.NONE, started_at=None)
+    rows = jobs.values_list("team", "state").annotate(
+        number=Count("*"), since=Min("submitted_at", filter=is_waiting)
+    )
+    counts = {(team, state): count for team, state, count, _ in rows}
     yield _gauge(
         "jobs",
         "Jobs that have not ended. A sweep's tasks count one each.",
         ("team", "state"),
         {(t.name, s): counts.get((t.pk, s), 0) for t in teams for s in (State.QUEUED, *PLACED)},
     )
-    waiting = jobs.filter(state=State.QUEUED, hold=Hold.NONE, started_at=None)
-    oldest = dict(waiting.values_list("team").annotate(Min("submitted_at")))
+    oldest = {team: since for team, _, _, since in rows if since}
     yield _gauge(
         "oldest_wait_seconds",
         "Age of the oldest job that has never started and waits for no other job.",
@@ -74,16 +76,13 @@ def _waits(now: datetime) -> Iterator[Metric]:
     lately = Q(ended_at=None) | Q(ended_at__gt=now - RECENT, is_pruned=False)  # these have indexes
     jobs = Job.objects.filter(pk__in=Attempt.objects.filter(lately).values("job"))
     started = jobs.filter(started_at__gt=now - RECENT).order_by()
-    waits = sorted(
-        max((start - submitted).total_seconds(), 0)
-        for submitted, start in started.values_list("submitted_at", "started_at")
-        if start
-    )
+    waits = sorted(started.values_list(F("started_at") - F("submitted_at"), flat=True))
+    chosen = {q: waits[math.ceil(q * len(waits)) - 1] for q in QUANTILES if waits}
     yield _gauge(
         "recent_wait_seconds",
         "From submission to first start, over the jobs that started in the last hour.",
         ("percentile",),
-        {(f"{q * 100:g}",): waits[math.ceil(q * len(waits)) - 1] for q in QUANTILES if waits},
+        {(f"{q * 100:g}",): max(wait.total_seconds(), 0) for q, wait in chosen.items()},
     )
 
 
@@ -101,7 +100,7 @@ def _gpus(teams: list[Team], cluster: overview.Overview) -> Iterator[Metric]:
             loads[gpu.type,].append(load / 100)
     means = {kind: fmean(values) for kind, values in loads.items()}
     yield _gauge("held_gpu_utilization_ratio", "Mean over the held GPUs.", ("type",), means)
-    held = queries.held_gpus("team")
+    held = queries.held_gpus().team
     by_team = {(team.name,): held[team.pk] for team in teams}
     yield _gauge("team_held_gpus", "GPUs that the team's jobs hold.", ("team",), by_team)
     by_team = {(team.name,): team.for_scheduler().guarantee for team in teams}

@@ -1,3 +1,5 @@
+from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 from django.shortcuts import get_object_or_404
@@ -53,6 +55,24 @@ class GpuSerializer(serializers.Serializer[overview.GpuView]):
     memory_used_mib = _reading("memory_used_mib")
     temperature_c = _reading("temperature_c")
     power_w = _reading("power_w")
+
+    def to_representation(self, instance: overview.GpuView) -> dict[str, Any]:
+        """A page has 800 GPUs, and the usual way takes half of its time."""
+        return {name: read(instance) for name, read in self._readers.items()}
+
+    @cached_property
+    def _readers(self) -> dict[str, Callable[[overview.GpuView], Any]]:
+        def reader(
+            field: serializers.Field[Any, Any, Any, Any],
+        ) -> Callable[[overview.GpuView], Any]:
+            if field.source == "*":
+                return field.to_representation
+            get = attrgetter(str(field.source))
+            return lambda gpu: (
+                None if (value := get(gpu)) is None else field.to_representation(value)
+            )
+
+        return {name: reader(field) for name, field in self.fields.items()}
 
     def get_jobs(self, gpu: overview.GpuView) -> list[int]:
         return [holder.job for holder in gpu.holders]
