@@ -37,6 +37,7 @@ def frozen() -> Iterator[None]:
     if connection.vendor == "postgresql":
         with transaction.atomic():
             execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY")
+            execute("SET LOCAL tcp_user_timeout = 0")  # the rows may wait for a slow pipe
             yield
         return
     execute("BEGIN DEFERRED")
