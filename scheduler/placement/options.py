@@ -2,10 +2,11 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import lru_cache, partial
 from statistics import fmean
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from scheduler.model import Job, Request, Run, Slots
 from scheduler.placement.cluster import EVERYWHERE, Cluster
@@ -55,8 +56,9 @@ class OptionFinder:
         self.misfits: dict[Request, str] = {}  # a cache of why a request has no shape
         self._shapes: dict[Request, list[Shape]] = {}
         self._ways: dict[Request, list[Way]] = {}
-        self._options: dict[tuple[Request, Speeds], list[Option]] = {}
-        self._typical: dict[tuple[Request, Speeds], float] = {}
+        # Each run gives its workload new speeds, and what was worked out goes with the old ones.
+        self._options = WeakKeyDictionary[Speeds, dict[Request, list[Option]]]()
+        self._typical = WeakKeyDictionary[Speeds, dict[Request, float]]()
         self._run_rates: dict[int, tuple[Run, tuple[float, float]]] = {}
         self._suitable_gpus: dict[object, int] = {}
         self._steps: dict[str, dict[int, int]] = defaultdict(lambda: defaultdict(int))
@@ -86,11 +88,12 @@ class OptionFinder:
         return ways
 
     def options(self, request: Request, speeds: Speeds) -> list[Option]:
-        if (options := self._options.get((request, speeds))) is None:
-            if len(self._options) > REMEMBERED:
+        known = self._options.get(speeds) or self._options.setdefault(speeds, {})
+        if (options := known.get(request)) is None:
+            if len(self._shapes) > REMEMBERED:
                 for memo in (self._shapes, self._ways, self._options, self._typical, self.misfits):
                     memo.clear()
-            options = self._options[request, speeds] = sorted(self._list(request, speeds), key=rank)
+            options = known[request] = sorted(self._list(request, speeds), key=rank)
         return options
 
     def best_rate(self, request: Request, speeds: Speeds) -> float:
@@ -99,10 +102,11 @@ class OptionFinder:
 
     def typical_rate(self, request: Request, speeds: Speeds) -> float:
         """The job's best speed on each type, averaged by the types' shares of the cluster."""
-        if (rate := self._typical.get((request, speeds))) is None:
+        known = self._typical.get(speeds) or self._typical.setdefault(speeds, {})
+        if (rate := known.get(request)) is None:
             best = {option.gpu_type: option.rate for option in self.options(request, speeds)[::-1]}
             sizes = [self.cluster.working[kind] or 1 for kind in best]
-            rate = self._typical[request, speeds] = fmean(best.values(), sizes) if best else 1.0
+            rate = known[request] = fmean(best.values(), sizes) if best else 1.0
         return rate
 
     def rate(self, speeds: Speeds, slots: Slots) -> float:
@@ -115,12 +119,16 @@ class OptionFinder:
         """The run's speed where it is, and the best that it could have."""
         known = self._run_rates.get(run.job.id)
         if known is None or known[0] is not run:
-            if len(self._run_rates) > REMEMBERED:
-                self._run_rates.clear()
             speeds = run.job.profile.speeds
             rates = self.rate(speeds, run.slots), self.best_rate(run.job.request, speeds)
             known = self._run_rates[run.job.id] = run, rates
         return known[1]
+
+    def forget_ended(self, running: Collection[int]) -> None:
+        """`running` has the ids of the jobs that still run."""
+        if len(self._run_rates) > 1.1 * len(running):
+            known = self._run_rates.copy()  # another thread may add to it
+            self._run_rates = {job: known[job] for job in running if job in known}
 
     def fit(
         self, request: Request, option: Option, ledger: Ledger, within: int, mix: Mix | None = None
