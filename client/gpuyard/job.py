@@ -182,7 +182,10 @@ class Job:
                 return answer
 
     def efficiency(self) -> dict[str, Any]:
-        """Its mean `utilization` in percent, `peak_memory_mib` and `energy_kwh`."""
+        """Its mean `utilization` in percent, `peak_memory_mib` and `energy_kwh`.
+
+        With them come the `share` of a GPU that it had, and a `suggested_share`, or None.
+        """
         return dict(self._portal._request("GET", f"jobs/{self.id}/efficiency/").json())
 
     def cancel(self) -> Job:

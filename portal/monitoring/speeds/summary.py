@@ -45,7 +45,10 @@ def of(job: Job) -> Summary:
         gpus=job.resources.gpu_counts[-1], tier=Tier.MACHINE
     )
     left_s, source = None, None
-    if job.state == State.RUNNING and profile.total is not None:
+    if job.resources.is_shared:  # no other run says how fast it goes beside these neighbours
+        left_s = _left_at_its_own_rate(speed) if job.state == State.RUNNING else None
+        source = None if left_s is None else speed.source
+    elif job.state == State.RUNNING and profile.total is not None:
         is_own = workload.counts_steps and speed.source == workload.source and speed.rate
         rate = (
             speed.rate
@@ -57,6 +60,14 @@ def of(job: Job) -> Summary:
             left_s, source = expected_s, speed.source if is_own and speed.total else "run_time"
     figures = _figures(job, workload, speed, profile.total)
     return Summary(speed.gpus, speed.done, speed.total, speed.rate, left_s, source, figures)
+
+
+def _left_at_its_own_rate(speed: AttemptSpeed) -> float | None:
+    if not (speed.rate and speed.total and speed.seen_at):
+        return None
+    since_s = (timezone.now() - speed.seen_at).total_seconds()
+    left_s = (speed.total - (speed.done or 0)) / speed.rate - since_s
+    return left_s if left_s >= 0 else None
 
 
 def _figures(
