@@ -3,6 +3,8 @@
 - A cursor whose plans PostgreSQL keeps. Without it, an idle tick costs PostgreSQL 4 times the CPU.
 - A connection that is never replaced in silence, for the holder of the scheduler's lock.
 - A check of pooled connections that recovers at once when PostgreSQL has restarted.
+- Both ends give up a connection whose network has gone silent. Otherwise the locks of a machine
+  that has lost its power would stop all scheduling, for two hours at Linux's defaults.
 """
 
 import select
@@ -19,6 +21,13 @@ from psycopg_pool import ConnectionPool
 
 TRUSTED_FOR_S = 1.0
 PREPARED_AT_MOST = 300  # on each connection
+# Each setting's name in PostgreSQL and in its client, and its value. All end a silence of 30 s.
+KEEPALIVES = (
+    ("tcp_keepalives_idle", "keepalives_idle", 10),
+    ("tcp_keepalives_interval", "keepalives_interval", 5),
+    ("tcp_keepalives_count", "keepalives_count", 4),
+    ("tcp_user_timeout", "tcp_user_timeout", 30_000),
+)
 _checked_at: WeakKeyDictionary[object, float] = WeakKeyDictionary()
 
 
@@ -60,6 +69,15 @@ class DatabaseWrapper(base.DatabaseWrapper):
     def connect(self) -> None:
         self.check_kept_connection()
         super().connect()
+
+    def get_connection_params(self) -> dict[str, Any]:
+        return {name: value for _, name, value in KEEPALIVES} | super().get_connection_params()
+
+    def _configure_connection(self, connection: psycopg.Connection[Any]) -> bool:
+        """For each new connection. True tells Django that there may be something to commit."""
+        super()._configure_connection(connection)  # type: ignore[misc]
+        connection.execute("; ".join(f"SET {name} = {value}" for name, _, value in KEEPALIVES))
+        return True
 
     def get_new_connection(self, conn_params: dict[str, Any]) -> Any:
         """The pool's own check sleeps 1, 2, 4 and 8 s between dead connections, and then fails."""
