@@ -4,6 +4,7 @@ import asyncio
 import os
 import socket
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -22,11 +23,12 @@ from agents.node.workers import Workers
 from agents.protocol import messages, version
 from agents.protocol.async_helpers import first_of
 from agents.protocol.doctor import Findings
-from agents.protocol.messages import Call, Desired, Inventory, Report
+from agents.protocol.messages import Call, Desired, Inventory, Report, WorkerReport
 from agents.protocol.os_helpers import own_account
 from agents.supervisor.journal import current_boot_id, open_fifo, uptime_s, wake_up
 
 LOG_POLL_S = 0.2
+START_WAITS_S = 0.02
 MAX_PROBLEM = 2000
 
 
@@ -121,7 +123,8 @@ class Agent:
 
     async def _report(self, connection: ClientConnection) -> None:
         """At once when something changed, and at every heartbeat."""
-        known_inventory, known_workers, next_beat = None, None, 0.0
+        known_inventory, next_beat = None, 0.0
+        known_workers: tuple[WorkerReport, ...] = ()
         while True:
             self._news.clear()
             inventory, samples = known_inventory, None
@@ -132,9 +135,9 @@ class Agent:
                 samples = dict(self._reading.samples)
                 for uuid in samples.keys() & self._doctor.gpus:  # its test job is no outsider
                     samples[uuid] = samples[uuid].model_copy(update={"processes": None})
-            workers, logs = self._workers.reports(), self._workers.log_chunks()
+            workers, logs = await self._reports_after(known_workers), self._workers.log_chunks()
             outputs = self._workers.output_chunks(workers)
-            has_news = logs or outputs or self._has_arrival or workers != known_workers
+            has_news = logs or outputs or self._has_arrival or _news(workers, known_workers)
             if samples is not None or has_news:
                 self._has_arrival = False
                 self._sequence += 1
@@ -162,6 +165,17 @@ class Agent:
                 report_again=bool(logs or outputs) and any(w.ended_at for w in workers),
                 until=next_beat,
             )
+
+    async def _reports_after(self, known: Sequence[WorkerReport]) -> tuple[WorkerReport, ...]:
+        """A start waits a moment for other news. So a very short job takes one report, not two."""
+        workers, started = self._workers.reports(), {w.key for w in known if w.started_at}
+        news = _news(workers, known)
+        if not news or any(worker.key in started or worker.cause for worker in news):
+            return workers
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._news.wait(), START_WAITS_S)
+        self._news.clear()
+        return self._workers.reports()
 
     async def _pause(self, report_again: bool, until: float) -> None:
         # A running job's log is sent at a bounded rate; an ended job's GPUs wait for its log.
@@ -192,3 +206,9 @@ class Agent:
             busy_ports=host.busy_ports(),
             features=(*features, *commands.found(settings.rules)),
         )
+
+
+def _news(workers: Sequence[WorkerReport], known: Sequence[WorkerReport]) -> list[WorkerReport]:
+    """Of no use to the portal are a worker that has yet to start, and one that is forgotten."""
+    before = {worker.key: worker for worker in known}
+    return [w for w in workers if w != (before.get(w.key) or WorkerReport(key=w.key))]

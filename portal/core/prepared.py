@@ -14,9 +14,10 @@ from typing import Any, Generic, TypeVar, TypeVarTuple
 
 from django.db import DEFAULT_DB_ALIAS, connections, models, transaction
 from django.db.models import Expression, Model, QuerySet
+from django.db.models.query import ValuesListIterable
 from psycopg import Cursor
 
-from portal.core.postgresql.base import PreparingCursor
+from portal.core.postgresql.base import DatabaseWrapper, PreparingCursor
 
 Args = TypeVarTuple("Args")
 Row = TypeVar("Row")
@@ -69,12 +70,14 @@ def insert_pair(row: Model, other: Model, link: str) -> None:
 
 def insert_all(table: type[Model], rows: Sequence[Model]) -> None:
     """Each gets its id, which `bulk_create` does not give on SQLite before 3.35."""
-    gives_ids = connections[DEFAULT_DB_ALIAS].features.can_return_rows_from_bulk_insert
-    if len(rows) > FEW_ROWS and gives_ids:
-        table._default_manager.bulk_create(rows)
-    else:
+    connection = connections[DEFAULT_DB_ALIAS]
+    if len(rows) <= FEW_ROWS or not connection.features.can_return_rows_from_bulk_insert:
         for row in rows:
             insert(row)
+    elif connection.vendor == "postgresql":  # where `bulk_create` spends most of its time quoting
+        _insert_in_one_trip(table, rows)
+    else:
+        table._default_manager.bulk_create(rows)
 
 
 def update(table: type[Model], where: Mapping[str, object], **changes: object) -> int:
@@ -130,6 +133,9 @@ class _Query(Generic[Row]):
             self._write_constants_in()
         columns = [column for column, *_ in self._compiler.select[: self._compiler.col_count]]
         self._converters = self._compiler.get_converters(columns)
+        has_extra = self._compiler.has_extra_select
+        is_tuples = template._iterable_class is ValuesListIterable
+        self._is_as_fetched = is_tuples and not (self._converters or has_extra)
 
     def _write_constants_in(self) -> None:
         """PostgreSQL can use a partial index in a kept plan only if the SQL has its constants."""
@@ -146,9 +152,11 @@ class _Query(Generic[Row]):
         connection = connections[DEFAULT_DB_ALIAS]
         is_short = all(len(arg) <= SHORT_LIST for arg in args if isinstance(arg, list))
         with _executed(*self._filled(args, connection), prepare=is_short) as cursor:
-            found = cursor.fetchall()
+            found: list[Any] = cursor.fetchall()
         if not found:
             return []
+        if self._is_as_fetched:
+            return found
         # Hand the fetched rows to a copy of the query set, so that Django builds the objects.
         rows, bound = self._template.all(), copy(self._compiler)
         if bound.has_extra_select:
@@ -179,12 +187,16 @@ def _array(items: list[Any]) -> object:
 
 @contextmanager
 def _executed(sql: str, values: list[Any], prepare: bool = True) -> Iterator[Any]:
-    connection = connections[DEFAULT_DB_ALIAS]
-    with connection.cursor() as cursor:
-        if connection.vendor == "postgresql":
-            cursor.cursor = (PreparingCursor if prepare else Cursor)(connection.connection)
+    with _cursor(prepare) as cursor:
         cursor.execute(sql, values)
         yield cursor
+
+
+def _cursor(prepare: bool = True) -> Any:
+    connection = connections[DEFAULT_DB_ALIAS]
+    if isinstance(connection, DatabaseWrapper):
+        return connection.cursor_of(PreparingCursor if prepare else Cursor)
+    return connection.cursor()
 
 
 def _insert(row: Model, sql: str, values: list[Any]) -> None:
@@ -194,6 +206,18 @@ def _insert(row: Model, sql: str, values: list[Any]) -> None:
         elif row._meta.auto_field:
             row.pk = cursor.lastrowid
     row._state.adding, row._state.db = False, DEFAULT_DB_ALIAS
+
+
+@transaction.atomic(savepoint=False)
+def _insert_in_one_trip(table: type[Model], rows: Sequence[Model]) -> None:
+    for row in rows:
+        row._prepare_related_fields_for_save("insert")  # type: ignore[attr-defined]
+    with _cursor() as cursor:
+        cursor.executemany(_inserting(table, "")[0], [_insertion(row)[1] for row in rows])
+        for row in rows:
+            (row.pk,) = cursor.fetchone()
+            row._state.adding, row._state.db = False, DEFAULT_DB_ALIAS
+            cursor.nextset()
 
 
 def _insertion(row: Model, link: str = "") -> tuple[str, list[Any]]:

@@ -35,10 +35,20 @@ class PreparingCursor(psycopg.Cursor[Any]):
     """PostgreSQL keeps the plan, which takes longer to make than a small query takes to run."""
 
     def execute(self, query: Any, params: Any = None, **_: Any) -> Any:
-        # Only for this query, or psycopg would remember all others too, with their values.
+        with self._preparing():
+            return super().execute(query, params)
+
+    def executemany(self, query: Any, params_seq: Any, **_: Any) -> None:
+        """It keeps each execution's result, for `nextset()`."""
+        with self._preparing():
+            super().executemany(query, params_seq, returning=True)
+
+    @contextmanager
+    def _preparing(self) -> Iterator[None]:
+        """Only for this query, or psycopg would remember all others too, with their values."""
         self.connection.prepare_threshold, self.connection.prepared_max = 0, PREPARED_AT_MOST
         try:
-            return super().execute(query, params)
+            yield
         finally:
             self.connection.prepare_threshold = None
 
@@ -61,6 +71,12 @@ class DatabaseWrapper(base.DatabaseWrapper):
             yield self.connection
         finally:
             self._kept = None
+
+    def cursor_of(self, kind: type[psycopg.Cursor[Any]]) -> Any:
+        """As `cursor()`, which has no choice of kind."""
+        self.ensure_connection()
+        with self.wrap_database_errors:
+            return self._prepare_cursor(kind(self.connection))  # type: ignore[attr-defined]
 
     def check_kept_connection(self) -> None:
         if self._kept and (self._kept.closed or self._kept is not self.connection):

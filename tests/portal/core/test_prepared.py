@@ -6,7 +6,7 @@ import pytest
 from django.db import IntegrityError
 from django.utils import timezone
 
-from portal.core.prepared import insert_pair, prepared, update
+from portal.core.prepared import FEW_ROWS, insert_all, insert_pair, prepared, update
 from portal.jobs import services
 from portal.jobs.models import Job, JobEvent
 
@@ -49,3 +49,20 @@ def test_a_job_and_its_first_event_are_stored_together_or_not_at_all(lab):
     with pytest.raises(IntegrityError):
         insert_pair(job, JobEvent(at=None), "job")
     assert (Job.objects.count(), JobEvent.objects.count()) == (1, 1)
+
+
+@pytest.mark.parametrize("count", [1, FEW_ROWS + 3])
+def test_rows_that_are_inserted_together_each_get_their_own_id(lab, count):
+    lab.agent()
+    job = lab.submit()
+    rows = [JobEvent(job=job, at=timezone.now(), text=f"'{n}%s") for n in range(count)]
+    insert_all(JobEvent, rows)
+    assert [JobEvent.objects.get(pk=row.pk).text for row in rows] == [row.text for row in rows]
+
+
+def test_prepared_tuples_are_converted_as_plain_ones_are(lab):
+    lab.agent()
+    lab.submit(name="a")
+    for columns in (("pk", "given_name"), ("submitted_at", "stored_resources", "is_sweep")):
+        plain = Job.objects.values_list(*columns)
+        assert repr(prepared(plain.all)()) == repr(list(plain))

@@ -4,8 +4,8 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from gpuyard import ApiError, Client, PartlySubmittedError, batches
-from portal.jobs import default_queue_limits
-from portal.jobs.models import Job, JobEvent, State
+from portal.jobs import default_queue_limits, services
+from portal.jobs.models import Job, State
 from portal.people.models import Team
 
 PLAIN = {"command": "true"}
@@ -96,7 +96,7 @@ def test_a_body_that_is_no_list_of_the_right_length_is_refused(lab, body):
 
 
 def test_a_failure_while_storing_leaves_nothing(lab, monkeypatch):
-    monkeypatch.setattr(JobEvent.objects, "bulk_create", lambda _: 1 / 0)
+    monkeypatch.setattr(services, "store_parts", lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         post(lab, [PLAIN] * 5)
     assert not Job.objects.exists()
