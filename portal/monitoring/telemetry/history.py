@@ -9,6 +9,7 @@ from itertools import groupby, islice, product
 from math import isfinite, nan
 from operator import itemgetter
 from statistics import fmean
+from weakref import WeakSet
 
 from django.core.cache import cache
 from django.db.models import QuerySet
@@ -19,6 +20,8 @@ from portal.monitoring.telemetry.models import Rollup
 CLUSTER = "cluster"
 STEP_S = 5
 RECENT_MINUTES = 60
+# A node's minute takes 2 kB, so an hour of 1,000 nodes would be 120 MB. Many nodes get less time.
+NODE_MINUTES, LEAST_MINUTES = 20_000, 20
 FINE_S, COARSE_S = 300, 3600
 KEEP_S = {FINE_S: 14 * 86400, COARSE_S: 366 * 86400}
 SOURCES_AT_ONCE = 50
@@ -46,6 +49,7 @@ class Recorder:
     def __init__(self, source: str) -> None:
         self._source = source
         self._minute: list[_Packed] | None = None
+        _recorders.add(self)
 
     def add(
         self, at: float, metrics: tuple[str, ...], values: Mapping[str, Iterable[float | None]]
@@ -61,7 +65,16 @@ class Recorder:
             layout = minute[-1][1]  # one object is stored once
         numbers = (nan if value is None else value for each in values.values() for value in each)
         minute.append((at, layout, array("f", numbers).tobytes()))
-        put(key, minute, RECENT_MINUTES * 60)
+        put(key, minute, _keep_s(at))
+
+
+_recorders = WeakSet[Recorder]()  # one for each node that this process serves
+
+
+def _keep_s(at: float) -> int:
+    """A roll-up's minutes expire together, so that a chart has no gap where it takes over."""
+    minutes = max(NODE_MINUTES // len(_recorders), LEAST_MINUTES)
+    return min(minutes * 60 - int(at % FINE_S), RECENT_MINUTES * 60)
 
 
 def record(source: str, at: float, values: Values) -> None:
