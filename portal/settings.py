@@ -27,6 +27,7 @@ RESTART_COST_S = environment.number("GPUYARD_RESTART_COST_S", 30, 0, 86400)
 SHORT_JOB_S = environment.number("GPUYARD_SHORT_JOB_S", 900, 0, 86400)
 MAX_WARNING_S = environment.number("GPUYARD_MAX_WARNING_S", 300, 0, 86400)
 MAX_SWEEP_TASKS = int(environment.number("GPUYARD_MAX_SWEEP_TASKS", 20_000, 1, 200_000))
+SHARDS_PER_GPU = int(environment.number("GPUYARD_SHARDS_PER_GPU", 8, 1, 1000))
 MAX_QUEUED_JOBS = int(environment.number("GPUYARD_MAX_QUEUED_JOBS", 20_000, 1, 10_000_000))
 MAX_SNAPSHOT_BYTES = int(environment.number("GPUYARD_MAX_SNAPSHOT_MIB", 256, 1, 4096)) << 20
 MAX_OUTPUTS_BYTES = int(environment.number("GPUYARD_MAX_OUTPUTS_MIB", 1024, 1, 65536)) << 20

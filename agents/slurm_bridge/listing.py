@@ -10,7 +10,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from agents.protocol.slurm import Partition, Share
 from agents.protocol.slurm_syntax.hostlist import expand
@@ -36,6 +36,7 @@ class NodeRow:
     partitions: tuple[str, ...]
     features: tuple[str, ...]
     reason: str
+    gpu_parts: dict[str, int] = field(default_factory=dict)  # as in SlurmNode
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,7 @@ def nodes(text: str, mark: str) -> dict[str, NodeRow]:
             partitions=(partition,),
             features=tuple(filter(None, _or_empty(row["Features"]).split(","))),
             reason=_or_empty(row["Reason"]),
+            gpu_parts=_gpu_parts(row["Gres"]),
         )
     return found
 
@@ -157,6 +159,7 @@ def shares(text: str, names: Iterable[str] = ()) -> dict[int, dict[str, Share]]:
                     size = {
                         "cpus": len(versions.numbers(cpus[:2000])),
                         "memory_mib": int(memory_mib),
+                        "parts": min(sum(kind.number for kind in _parts(gres)), 2**31 - 1),
                     }
                     share = Share(node=node, gpus=_indices(gres), **size)
                     found.setdefault(int(number), {}).setdefault(node, share)
@@ -195,7 +198,28 @@ def _rows(text: str, mark: str, fields: Sequence[str]) -> Iterator[dict[str, str
 
 
 def _indices(gres: str) -> tuple[int, ...]:
-    return tuple(sorted({n for kind in versions.gpus(gres[:2000]) for n in kind.indices[:256]}))
+    """Of the GPUs that are in use, whole or in part."""
+    kinds = [*versions.gpus(gres[:2000]), *_parts(gres)]
+    return tuple(sorted({n for kind in kinds for n in kind.indices[:256]}))
+
+
+def _parts(gres: str) -> list[Gpus]:
+    return [kind for name in versions.GPU_PARTS for kind in versions.gpus(gres[:2000], name)]
+
+
+def _gpu_parts(gres: str) -> dict[str, int]:
+    """Slurm tells only the totals of each type, and spreads them evenly unless told otherwise."""
+    cards, found = _totals(versions.gpus(gres)), {}
+    for name in versions.GPU_PARTS if sum(cards.values()) else ():
+        if parts := _totals(versions.gpus(gres, name)):
+            each, rest = divmod(sum(parts.values()), sum(cards.values()))
+            is_even = "" in parts or parts == {kind: n * each for kind, n in cards.items()}
+            found[name] = each if is_even and not rest and each < 2**31 else 0
+    return found
+
+
+def _totals(kinds: Iterable[Gpus]) -> Counter[str]:
+    return sum((Counter({kind.type: kind.number}) for kind in kinds), Counter())
 
 
 def _key(text: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from agents.protocol import messages
-from agents.protocol.slurm import UNTYPED, Holder, SlurmNode
+from agents.protocol.slurm import UNTYPED, Holder, SlurmNode, share_held
 from agents.protocol.slurm_syntax.hostlist import expand
 from agents.slurm_bridge import versions
 from agents.slurm_bridge.listing import JobRow, NodeRow
@@ -67,6 +67,8 @@ def _holders(poll: Poll) -> Iterator[tuple[JobRow, str, Holder]]:
                     who = {"id": row.shown_id, "name": row.name, "account": row.account}
                     named = {} if is_private else {k: _word(text) for k, text in who.items()}
                     held = {"gpus": share.gpus, "cpus": share.cpus, "memory_mib": share.memory_mib}
+                    parts = poll.nodes[node].gpu_parts.values() if node in poll.nodes else ()
+                    held["share"] = share_held(share.parts, len(share.gpus), parts)
                     yield row, node, Holder.model_validate(named | held)
 
 
@@ -102,7 +104,8 @@ def _node(row: NodeRow, holders: list[Holder]) -> SlurmNode:
         partitions=tuple(map(_word, sorted(row.partitions))),
         features=tuple(map(_word, row.features)),
         holders=tuple(sorted(holders, key=lambda holder: (holder.gpus, holder.id))),
-        bridge_features=FEATURES,
+        gpu_parts=row.gpu_parts,
+        bridge_features=(*FEATURES, *[messages.GPU_SHARES] * bool(row.gpu_parts.get("shard"))),
     )
 
 

@@ -14,6 +14,7 @@ from agents.protocol import curve_file, masking, path_variables, progress, train
 from agents.protocol.messages import RENDEZVOUS_PORTS
 from agents.protocol.slurm import CONFIRM_S, UNTYPED, SlurmLaunch
 from agents.protocol.slurm_syntax.conventions import file_name
+from agents.protocol.worker import GPU_MEMORY_VARIABLE
 from agents.slurm_bridge import versions
 from agents.slurm_bridge.listing import NodeRow
 from agents.slurm_bridge.nodes import counts_memory
@@ -114,7 +115,11 @@ def _gpu_flags(launch: SlurmLaunch, nodes: Mapping[str, NodeRow]) -> Iterator[st
     is_named = is_named and versions.may_name_type(asked.gpus_per_task)
     kind = f"{spelled.get(asked.gpu_types[0], asked.gpu_types[0])}:" if is_named else ""
     excluded = {name for name in asked.excluded_nodes if name in nodes}
-    if sum(asked.gpus):
+    if asked.shards:  # the portal has excluded the nodes with other types, or other shards
+        usable = (n for n in nodes.values() if n.name not in excluded and "shard" in n.gpu_parts)
+        is_mixed = any(len({each.type for each in node.gpus}) > 1 for node in usable)
+        yield versions.shard_flag(asked.shards, kind.removesuffix(":"), is_named and is_mixed)
+    elif sum(asked.gpus):
         is_even = len(set(asked.gpus)) == 1
         yield (
             f"--gpus-per-node={kind}{asked.gpus[0]}"
@@ -219,6 +224,7 @@ def _variables(launch: SlurmLaunch, folder: str, rules: Rules, owner: Owner) -> 
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         "GPUYARD_ATTEMPT": str(launch.attempt),
         "GPUYARD_CURVES_FILE": f"{folder}/{curve_file.NAME}",
+        **({GPU_MEMORY_VARIABLE: str(launch.gpu_memory_mib)} if launch.gpu_memory_mib else {}),
         "GPUYARD_JOB_ID": str(launch.job_id),
         "GPUYARD_PROGRESS_FILE": f"{folder}/{progress.FILE_NAME}",
         **(training.variables(saving.name, workdir, launch.signal) if saving else {}),

@@ -47,9 +47,9 @@ NODE_DRAINED = frozenset(
 IN_A_STEP = "^SLURM_STEP_ID=[0-9]"
 
 # gpu:a100:4(S:0-1) and gpu:a100:2(IDX:0,3); with gres: before it up to 22.05 and gres/ since.
-_GPUS = re.compile(
-    r"(?:^|,)(?:gres[:/])?gpu(?::(\(null\)|[^:,()=]+))?[:=](\d+)(?:\((?:IDX:([-\d,]+)|[^)]*)\))?"
-)
+# Shards and MPS are shard:3(IDX:1) in 22.05, and shard:a100:3(0/8,3/8) in later releases.
+_GRES = r"(?:^|,)(?:gres[:/])?{}(?::(\(null\)|[^:,()=]+))?[:=](\d+)(K?)(?:\(([^)]*)\))?"
+GPU_PARTS = ("shard", "mps")
 _NOT_NOW = re.compile(
     r"MaxSubmit|GrpSubmit|inactive or drain|temporarily unavailable|job queue full"
     r"|submissions disabled|MaxJobCount",
@@ -68,11 +68,17 @@ class Gpus(NamedTuple):
     indices: tuple[int, ...]
 
 
-def gpus(gres: str) -> list[Gpus]:
+def gpus(gres: str, resource: str = "gpu") -> list[Gpus]:
     return [
-        Gpus("" if kind == "(null)" else kind, int(number), numbers(indices))
-        for kind, number, indices in _GPUS.findall(gres)
+        Gpus("" if kind == "(null)" else kind, int(number) * (1024 if kilo else 1), _in_use(which))
+        for kind, number, kilo, which in re.findall(_GRES.format(resource), gres)
     ]
+
+
+def _in_use(which: str) -> tuple[int, ...]:
+    if which.startswith("IDX:"):
+        return numbers(which)
+    return tuple(n for n, part in enumerate(which.split(",")) if re.match(r"[1-9]\d*/", part))
 
 
 def numbers(ranges: str) -> tuple[int, ...]:
@@ -91,6 +97,11 @@ def exit_code(text: str) -> int:
 def may_name_type(gpus_per_task: int) -> bool:
     """With a type in --gpus-per-task, the srun of 22.05 gives its tasks no GPU at all."""
     return not gpus_per_task
+
+
+def shard_flag(count: int, kind: str, is_type_needed: bool) -> str:
+    """With a type among its shards, a job's srun fails in 22.05. So it is named only at need."""
+    return f"--gres=shard:{kind}:{count}" if is_type_needed else f"--gres=shard:{count}"
 
 
 def srun_flags(cpus_per_task: int) -> list[str]:

@@ -14,6 +14,7 @@ from agents.protocol.slurm_syntax.srun_options import Options, number
 from agents.slurm_commands.job import Job
 
 MAX_TASKS_PER_NODE = 512
+_PART_OF_A_GPU = re.compile(r"(gres[:/])?(shard|mps)\b", re.IGNORECASE)
 
 
 class Shape(NamedTuple):
@@ -76,12 +77,18 @@ def gpus_on_each_node(options: Options, nodes: int) -> int | None:
     if options.get("gres", "").lower() == "none":
         return 0
     for resource in options.get("gres", "").split(","):
+        if _PART_OF_A_GPU.match(resource):
+            return 1
         if re.match(r"(gres[:/])?gpu\b", resource):
             last = resource.rpartition(":")[2]
             return int(last) if last.isdecimal() else 1
     if "gpus-per-node" in options:
         return number(options, "gpus-per-node")
     return -(-number(options, "gpus") // nodes) if "gpus" in options else None
+
+
+def shares_its_gpu(options: Options) -> bool:
+    return any(map(_PART_OF_A_GPU.match, options.get("gres", "").split(",")))
 
 
 def _check_cpus(job: Job, options: Options, nodes: list[int], tasks: int) -> None:

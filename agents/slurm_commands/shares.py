@@ -15,7 +15,7 @@ from typing import NamedTuple
 from agents.protocol.slurm_syntax.flags import FlagError
 from agents.protocol.slurm_syntax.srun_options import Options, number
 from agents.slurm_commands.job import Job
-from agents.slurm_commands.layout import Shape, gpus_on_each_node
+from agents.slurm_commands.layout import Shape, gpus_on_each_node, shares_its_gpu
 
 _TURN = 0  # the byte that is held while one step chooses
 _BYTES_PER_NODE, _FIRST_GPU = 1 << 16, 1 << 15
@@ -93,7 +93,9 @@ def _share_of(
     if "overlap" in options:
         return Share(node, ranks, cpus, list(range(gpus)))
     first = (node + 1) * _BYTES_PER_NODE
-    locked_gpus = _lock(locks, first + _FIRST_GPU, all_gpus, gpus)
+    # Steps that ask for shards run side by side, within the job's one limit.
+    is_shared = shares_its_gpu(options)
+    locked_gpus = [0] if is_shared else _lock(locks, first + _FIRST_GPU, all_gpus, gpus)
     if len(locked_gpus) == gpus and len(_lock(locks, first, all_cpus, cpus)) == cpus:
         return Share(node, ranks, cpus, locked_gpus)
     fcntl.lockf(locks, fcntl.LOCK_UN, _BYTES_PER_NODE, first)

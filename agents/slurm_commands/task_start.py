@@ -18,7 +18,7 @@ from agents.slurm_commands.step import Request, Task
 # These describe a node, so a task gets its own node's and not srun's.
 _LOCAL = (
     *("GPUYARD_CPUS", "GPUYARD_NODE", "GPUYARD_PROGRESS_FILE", "GPUYARD_SIMULATED_SPEED"),
-    "GPUYARD_CURVES_FILE",
+    *("GPUYARD_CURVES_FILE", "GPUYARD_GPU_MEMORY_MIB"),
     *("GPUYARD_JOB_DIR", "GPUYARD_WORKER_KEY", "SLURMD_NODENAME", "SLURM_TOPOLOGY_ADDR"),
 )
 _ALSO_NAME_GPUS = ("GPU_DEVICE_ORDINAL", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")

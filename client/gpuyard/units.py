@@ -69,8 +69,8 @@ def parse_counts(text: str) -> int | float | list[int]:
     """One count, several acceptable ones, or a share of one GPU."""
     if re.fullmatch(r"[0-9]{0,9}\.[0-9]{1,20}", text.strip()):
         return int(number) if (number := float(text)).is_integer() else number
-    if re.fullmatch(r"0,[0-9]*5", text.strip()):
-        raise ValueError("Write a share with a point, as 0.25, or a choice with a space, as 0, 5.")
+    if re.fullmatch(r"0,[0-9]*5|1/[0-9]+|2/3|3/4", text.strip()):
+        raise ValueError("Write a share with a point, as 0.25, or a choice of counts, as '1, 4'.")
     parts = re.split(r"\s*[,;/]\s*|\s+", text.strip())
     if not all(re.fullmatch(r"[0-9]{1,9}", part) for part in parts):
         raise ValueError("Write a whole number, several such as 4, 8, or one share such as 0.25.")

@@ -13,6 +13,7 @@ from portal.api.conventions import AdminsWrite
 from portal.backends.slurm import bridges
 from portal.backends.slurm.models import SLURM_BACKEND, Bridge
 from portal.cluster.models import Node, OutsideJob
+from scheduler.gpu_shares import as_gpus
 
 
 class SlurmJobSerializer(serializers.Serializer[OutsideJob]):
@@ -21,6 +22,11 @@ class SlurmJobSerializer(serializers.Serializer[OutsideJob]):
     id = serializers.CharField(help_text="Slurm's.")
     name = serializers.CharField()
     account = serializers.CharField(help_text="Its owner's Unix account.")
+    gpus = serializers.ListField(child=serializers.IntegerField(), help_text="Their indices.")
+    gpu_share = serializers.SerializerMethodField(help_text="Of each: 1, or less for shards.")
+
+    def get_gpu_share(self, job: OutsideJob) -> float:
+        return as_gpus(job.share)
 
 
 class SlurmNodeSerializer(serializers.Serializer[Node]):

@@ -92,7 +92,7 @@ class Resources:
         1,
         types.GPU_COUNTS,
         "The job's total, a list of acceptable totals, or a share of one GPU such as 0.25.",
-        Input(Section.MAIN, 3, "GPUs", "1", hint="Such as 2, a choice of 4, 8, or a share: 0.25."),
+        Input(Section.MAIN, 3, "GPUs", "1", hint="The total, a choice (4, 8) or a share (0.25)."),
     )
     nodes: int | None = declare(
         None,
@@ -116,13 +116,13 @@ class Resources:
         None,
         types.number(0, 100_000),
         "On each GPU. A card up to 7% short counts, so 24 matches an A10G, which has 22.5.",
-        Input(Section.MAIN, 3, "GPU memory, at least (GiB)", hint=""),
+        Input(Section.MAIN, 4, "GPU memory, at least (GiB)", hint="Of the whole card."),
     )
     shared_gpu_memory_gib: float | None = declare(
         None,
         types.SHARED_MEMORY,
         "Instead of whole GPUs: this much memory on one GPU, which other jobs may share.",
-        Input(Section.MAIN, 3, "Or a share, in GiB", hint="Of one GPU's memory."),
+        Input(Section.MAIN, 3, "Or a share (GiB)", hint="Memory on one shared GPU."),
     )
     cpus: int | None = declare(
         None,
@@ -282,6 +282,7 @@ class Resources:
     features: list[str] = field(default_factory=list)  # what its nodes must be able to do
     signals: list[dict[str, Any]] = field(default_factory=list)  # see scheduling/signals.py
     whole_nodes: bool = False  # it gets all of each node's GPUs
+    rounded_share: int = 0  # thousandths, if its nodes give only more than its share
     limit_is_default: bool = False  # its time limit is the longest that an admin allows
     files_on: list[str] = field(default_factory=list)  # the nodes with files too large to move
     # Whether it may use nodes that run only admins' jobs. None: as long as its owner is an admin.
@@ -330,7 +331,7 @@ class Resources:
             only_nodes=frozenset(self.files_on or self.only_nodes),
             excluded_nodes=frozenset(self.excluded_nodes),
             features=frozenset(self.features),
-            share=self.share,
+            share=self.rounded_share or self.share,
             share_memory_mib=self.share_memory_mib,
         )
 

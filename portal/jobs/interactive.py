@@ -7,10 +7,12 @@ from django.db.models import QuerySet
 from rest_framework.serializers import ValidationError
 
 from portal.cluster.models import ClusterOptions
+from portal.jobs import gpu_shares
 from portal.jobs.fields import Resources
 from portal.jobs.models import PLACED, Job, State
 from portal.people.models import User
 from scheduler import wording
+from scheduler.gpu_shares import WHOLE_GPU
 
 SETUP_VARIABLE = "GPUYARD_TOOL_SETUP"
 
@@ -86,12 +88,12 @@ def check_limits(job: Job, lock: bool = False) -> None:
         User.objects.select_for_update(no_key=True).get(pk=job.owner_id)
     options = ClusterOptions.current()
     rows = live_jobs(job.owner).exclude(pk=job.pk).values_list("pk", "stored_resources")
-    others = {pk: Resources(**asked).gpu_counts[-1] for pk, asked in rows}
+    others = {pk: gpu_shares.most_held(Resources(**asked)) for pk, asked in rows}
     hint = f" End one of yours first: {', '.join(map(str, sorted(others)))}." if others else ""
     if (most := options.max_interactive_jobs) is not None and len(others) >= most:
         text = f"You may have {wording.count(most, 'interactive job')} at once.{hint}"
         raise ValidationError({"interactive": [text]})
-    most, wanted = options.max_interactive_gpus, job.resources.gpu_counts[-1]
-    if most is not None and wanted and wanted + sum(others.values()) > most:
+    most, wanted = options.max_interactive_gpus, gpu_shares.most_held(job.resources)
+    if most is not None and wanted and wanted + sum(others.values()) > most * WHOLE_GPU:
         text = f"Your interactive jobs may have {wording.count(most, 'GPU')} in all."
-        raise ValidationError({"gpus": [text + hint * (wanted <= most)]})
+        raise ValidationError({"gpus": [text + hint * (wanted <= most * WHOLE_GPU)]})

@@ -3,15 +3,18 @@
 import math
 
 from portal.cluster import queries as inventory
+from portal.jobs import gpu_shares
 from portal.jobs.models import Job
+from scheduler.gpu_shares import WHOLE_GPU
 from scheduler.placement.ledger import Room
 
 
 def is_kept(old: Job, new: Job) -> bool:
     was, now = old.resources, new.resources
+    held, wanted = gpu_shares.sizes(was), gpu_shares.sizes(now)
     amounts = [
-        (min(was.gpu_counts), min(now.gpu_counts)),
-        (max(was.gpu_counts), max(now.gpu_counts)),
+        (min(held), min(wanted)),
+        (max(held), max(wanted)),
         (was.nodes or 1, now.nodes or 1),
         (was.min_gpu_memory_gib or 0, now.min_gpu_memory_gib or 0),
         (was.time_limit_s or math.inf, now.time_limit_s or math.inf),
@@ -31,8 +34,9 @@ def _shares(job: Job) -> list[tuple[int, int]]:
     """The CPUs and memory that go with its GPUs, on each node that it could use."""
     request = job.resources.request(job.owner.unix_account, job.owner.is_admin)
     gpus = math.ceil(request.most / (request.nodes or 1))
+    of_each = min(gpu_shares.most_held(job.resources), WHOLE_GPU)
     return [
-        Room(node, [], node.cpus, node.memory_mib).share(min(gpus, len(node.gpus)))
+        Room(node, [], node.cpus, node.memory_mib).share(min(gpus, len(node.gpus)), of_each)
         for node in inventory.for_scheduler(inventory.recent_nodes())
         if request.may_use(node) and (not gpus or any(map(request.accepts, node.gpus)))
     ]

@@ -59,6 +59,7 @@ def check(
     """
     given, unset = _given_fields(data)
     secrets.drop_from_origin(given)
+    gpu_shares.fill_in(given)
     interactive.fill_in(given)
     _check_what_to_run(given)
     if not is_slurm_script(given):
@@ -90,8 +91,7 @@ def _checked_job(
     team = _team(user, values.get("team"))
     secrets.check(user, team, values)
     nodes = nodes or inventory.recent_nodes()
-    resources = _resources(user, team, values, script, nodes)
-    gpu_shares.check(resources)
+    resources = gpu_shares.checked(_resources(user, team, values, script, nodes), nodes)
     payload = Payload(
         **stored_in(Payload, values),
         stored_origin=origin,
@@ -116,6 +116,7 @@ def _checked_job(
     interactive.check_limits(job)
     warnings = [
         *admission.check_fits(job, nodes),
+        *gpu_shares.warnings(resources),
         *_likely_mistakes(values, unset),
         *saved.warnings,
     ]

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
-from portal.jobs import access
+from portal.jobs import access, gpu_shares
 from portal.jobs.fields import Payload
 from portal.jobs.models import Dependency, Job
 from portal.slurm_commands.call import Call
@@ -33,6 +33,7 @@ class DetailsReader:
 
     def __init__(self, call: Call, jobs: Collection[Job]) -> None:
         self._call, self._jobs = call, {job.parent_id or job.pk: job for job in jobs}
+        self.kinds_of_card = cache(gpu_shares.kinds_of_card)  # read once for a listing, at most
 
     def of(self, job: Job) -> Details:
         return self._all[job.parent_id or job.pk]

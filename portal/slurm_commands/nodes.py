@@ -15,6 +15,7 @@ from portal.jobs.sbatch.models import Kind, SlurmName
 from portal.slurm_commands import spelling
 from portal.slurm_commands.call import Call
 from portal.slurm_commands.records import DEFAULT_PARTITION
+from scheduler.gpu_shares import WHOLE_GPU
 from scheduler.model import GPU_MEMORY_TOLERANCE
 
 
@@ -25,7 +26,8 @@ class Host:
     partitions: list[str] = field(default_factory=list)
     used_cpus: int = 0
     used_mib: int = 0
-    used_gpus: set[int] = field(default_factory=set)  # by index
+    used_gpus: set[int] = field(default_factory=set)  # by index; a shared one is not free either
+    shared: Counter[int] = field(default_factory=Counter)  # thousandths in shares, by index
 
     @cached_property
     def gpus(self) -> Counter[str]:
@@ -38,10 +40,25 @@ class Host:
     def used_of(self, kind: str) -> list[int]:
         return [g.index for g in self.node.cards if g.type == kind and g.index in self.used_gpus]
 
+    def hold(self, index: int, share: int) -> None:
+        self.used_gpus.add(index)
+        if share < WHOLE_GPU:
+            self.shared[index] += share
+
+    @property
+    def used_shards(self) -> Counter[str]:
+        found = Counter[str]()
+        for gpu in self.node.cards if self.shared else ():
+            found[gpu.type] += spelling.in_shards(self.shared[gpu.index], self.node)
+        return +found
+
     @property
     def gres_used(self) -> str:
         used = {kind: self.used_of(kind) for kind in self.gpus}
-        parts = (f"gpu:{k}:{len(v)}(IDX:{spelling.ranges(v) or 'N/A'})" for k, v in used.items())
+        parts = [f"gpu:{k}:{len(v)}(IDX:{spelling.ranges(v) or 'N/A'})" for k, v in used.items()]
+        for kind, count in self.used_shards.items():
+            indices = spelling.ranges(filter(self.shared.get, used[kind]))
+            parts.append(f"shard:{kind}:{count}(IDX:{indices})")
         return ",".join(parts) or "gpu:0"
 
     @property
@@ -88,7 +105,8 @@ def hosts() -> list[Host]:
         for job in host.node.outside_jobs:
             host.used_cpus += job.cpus
             host.used_mib += job.memory_mib
-            host.used_gpus.update(job.gpus)
+            for index in job.gpus:
+                host.hold(index, job.share)
     working = Worker.objects.filter(released_at=None, node__in=found)
     for relation in external_jobs.relations():
         working = working.exclude(**{f"attempt__{relation}__is_placed": False})
@@ -96,8 +114,8 @@ def hosts() -> list[Host]:
         found[node].used_cpus += cpus
         found[node].used_mib += mib
     claims = GpuClaim.objects.filter(ended_at=None, gpu__node__in=found)
-    for node, index in claims.values_list("gpu__node", "gpu__index"):
-        found[node].used_gpus.add(index)
+    for node, index, share in claims.values_list("gpu__node", "gpu__index", "share"):
+        found[node].hold(index, share)
     return sorted(found.values(), key=lambda host: order(host.node.name))
 
 

@@ -12,13 +12,14 @@ from django.utils import timezone
 
 from agents.protocol.slurm_syntax.conventions import file_name
 from agents.protocol.slurm_syntax.hostranges import compress
-from portal.jobs import access, external_jobs
+from portal.jobs import access, external_jobs, gpu_shares
 from portal.jobs.fields import Resources
 from portal.jobs.models import Attempt, Hold, Job, Outcome, State, Worker
 from portal.scheduling.forecast import estimates
 from portal.slurm_commands import spelling
 from portal.slurm_commands.call import Call
 from portal.slurm_commands.details import Details, DetailsReader
+from portal.slurm_commands.spelling import in_shards
 
 DEFAULT_PARTITION = "default"
 NO_TASK, TOP_PRIORITY, NOBODY = 4294967294, 4294901760, 65534
@@ -336,12 +337,32 @@ class Record:
         if workers:
             cpus, nodes = sum(worker.cpus for worker in workers), len(workers)
             mib = sum(worker.memory_mib for worker in workers)
-            gpus = Counter(claim.gpu.type for worker in workers for claim in worker.all_claims)
+            gpus = self.gpus_held(workers)
         else:
             cpus, nodes, mib = self.cpus, self.nodes, self.memory_mib * self.nodes
-            gpus = Counter({self._gpu_type: self.asked.gpu_counts[0]})
+            gpus = Counter({self._gpu_type: self._count_asked})
         size = {"mem": spelling.memory(mib)} if mib else {}
-        return {"cpu": cpus, **size, "node": nodes, "billing": cpus, **spelling.gpu_resources(gpus)}
+        gres = spelling.gpu_resources(gpus, self.gpu_resource)
+        return {"cpu": cpus, **size, "node": nodes, "billing": cpus, **gres}
+
+    @property
+    def gpu_resource(self) -> str:
+        return "shard" if self.asked.is_shared else "gpu"
+
+    def gpus_held(self, workers: Sequence[Worker]) -> Counter[str]:
+        """By type, in units of `gpu_resource`."""
+        held, is_shared = Counter[str](), self.asked.is_shared
+        for worker in workers:
+            for claim in worker.all_claims:
+                held[claim.gpu.type] += in_shards(claim.share, worker.node) if is_shared else 1
+        return held
+
+    @cached_property
+    def _count_asked(self) -> int:
+        if not self.asked.is_shared:
+            return self.asked.gpu_counts[0]
+        held = self.gpus_held(self.workers).total()  # an amount of memory depends on the card
+        return held or in_shards(gpu_shares.sizes(self.asked, self.reader.kinds_of_card)[-1])
 
     @property
     def _gpu_type(self) -> str:
@@ -353,10 +374,13 @@ class Record:
         options = self.details.options
         names = {"node": "gpus-per-node", "job": "gpus", "task": "gpus-per-task"}
         found = {per: f"gres:gpu:{options[name]}" for per, name in names.items() if name in options}
-        if "gres" in options:
+        if self.asked.is_shared:  # a field may have overridden what its script says
+            found = {}
+        elif "gres" in options:
             found["node"] = f"gres:{options['gres']}"
-        if not found and (count := ceil(self.asked.gpu_counts[0] / self.nodes)):
-            found["node"] = ":".join(filter(None, ("gres:gpu", self._gpu_type, str(count))))
+        if not found and (count := ceil(self._count_asked / self.nodes)):
+            words = "gres", self.gpu_resource, self._gpu_type, str(count)
+            found["node"] = ":".join(filter(None, words))
         return found
 
     def output_file(self, is_errors: bool) -> str:

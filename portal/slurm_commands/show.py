@@ -117,7 +117,8 @@ def _job_resources(r: Record, with_details: bool) -> Iterator[str]:
     for worker in r.workers if with_details else ():
         gpus = [claim.gpu for claim in worker.all_claims]
         indices = spelling.ranges(gpu.index for gpu in gpus)
-        gres = f"gpu:{gpus[0].type}:{len(gpus)}(IDX:{indices})" if gpus else ""
+        count = r.gpus_held([worker]).total()
+        gres = f"{r.gpu_resource}:{gpus[0].type}:{count}(IDX:{indices})" if gpus else ""
         yield f"  Nodes={worker.node} Mem={worker.memory_mib} GRES={gres}"
     per = "CPU" if "mem-per-cpu" in details.options else "Node"
     yield f"MinCPUsNode={r.least_cpus} MinMemory{per}={r.least_memory} MinTmpDiskNode=0"
@@ -157,7 +158,8 @@ def _node(call: Call, host: Host, with_details: bool) -> Iterator[str]:
     yield f"State={state} ThreadsPerCore=1 TmpDisk=0 Weight=1 Owner=N/A MCS_label=N/A"
     yield f"Partitions={','.join(host.partitions)} "
     yield f"CfgTRES={_resources([host])}"
-    yield f"AllocTRES={spelling.pairs(used | spelling.gpu_resources(+used_gpus))}"
+    gres = spelling.gpu_resources(+used_gpus) | spelling.gpu_resources(host.used_shards, "shard")
+    yield f"AllocTRES={spelling.pairs(used | gres)}"
     if host.is_out:
         yield f"Reason={host.reason} [{CLUSTER_NAME}@{moment(call.shell, node.out_since)}]"
 

@@ -7,8 +7,11 @@ from contextlib import suppress
 from datetime import datetime, time, timedelta
 from itertools import groupby
 
+from django.conf import settings
 from django.utils import timezone
 
+from portal.cluster.models import Node
+from portal.jobs import shards
 from portal.slurm_commands.call import CommandError, Shell
 
 NULL = "(null)"
@@ -80,10 +83,15 @@ def ranges(numbers: Iterable[int]) -> str:
     return ",".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
 
 
-def gpu_resources(gpus: Counter[str]) -> dict[str, int]:
+def gpu_resources(gpus: Counter[str], name: str = "gpu") -> dict[str, int]:
     """From counts by type, in which "" is any type."""
-    typed = {f"gres/gpu:{kind}": count for kind, count in gpus.items() if kind}
-    return {"gres/gpu": gpus.total(), **typed} if gpus.total() else {}
+    typed = {f"gres/{name}:{kind}": count for kind, count in gpus.items() if kind}
+    return {f"gres/{name}": gpus.total(), **typed} if gpus.total() else {}
+
+
+def in_shards(share: int, node: Node | None = None) -> int:
+    """Rounded up. A real Slurm's node has its own number."""
+    return shards.needed_for(share, (shards.on(node) if node else 0) or settings.SHARDS_PER_GPU)
 
 
 def pairs(values: Mapping[str, object]) -> str:

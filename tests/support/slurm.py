@@ -51,6 +51,7 @@ class Node:
     cpus: int = 64
     memory_mib: int = 512 << 10
     runs: bool = True  # without a slurmd it only stands in Slurm's lists
+    shards: int = 0  # of each GPU
 
 
 TWO_NODES = (Node("gpu1", "a100"), Node("gpu2", "v100"))
@@ -218,6 +219,7 @@ class Cluster:
             f"NodeName={n.name} NodeHostname={host} NodeAddr=127.0.0.1 Port={port} Sockets=1 "
             f"CoresPerSocket={n.cpus} RealMemory={n.memory_mib} Feature={n.gpu_type}"
             + (f" Gres=gpu:{n.gpu_type}:{n.gpus}" if n.gpus else "")
+            + (f",shard:{n.shards * n.gpus}" if n.shards else "")
             for port, n in enumerate(self.nodes, FIRST_NODE_PORT)
         )
         partitions = (f"PartitionName={name} {rest}" for name, rest in self._partitions.items())
@@ -254,7 +256,7 @@ class Cluster:
             "SelectType": "select/cons_tres",
             "SelectTypeParameters": "CR_Core_Memory",
             "DefMemPerCPU": 1024,
-            "GresTypes": "gpu",
+            "GresTypes": "gpu" + ",shard" * any(node.shards for node in self.nodes),
             "SlurmdParameters": "config_overrides",  # nodes claim more than the machine has
             "MaxJobCount": 50_000,
             **(accounting if self.accounting else {}),

@@ -152,3 +152,13 @@ def test_lightning_trains_under_srun_on_two_nodes(shell, tmp_path):
     assert done.returncode == 0, output
     results = re.findall(r"rank (\d) of 2 on (\w+): weights (\S+)", output)
     assert [len(set(column)) for column in zip(*results, strict=True)] == [2, 2, 1]
+
+
+def test_steps_that_ask_for_shards_run_side_by_side_on_the_jobs_gpu(batch):
+    tell = "echo $SLURM_SHARDS_ON_NODE $CUDA_VISIBLE_DEVICES $GPUYARD_GPU_MEMORY_MIB"
+    step = "srun --exact -n1 --export=NONE --gres=shard:1 bash -c"
+    steps = f"{step} 'touch a; {gate('b')}; {tell}' & {step} 'touch b; {gate('a')}; {tell}'; wait"
+    job = batch("--gres=shard:2 --ntasks=2", f"{tell}; {steps}").wait()
+    said = text(job).splitlines()
+    assert (job.state, job.data["spec"]["gpus"], said) == ("succeeded", 0.25, [said[0]] * 3)
+    assert re.fullmatch(r"2 \S+ \d+", said[0])

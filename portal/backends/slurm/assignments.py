@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from agents.protocol.slurm import Partition, SlurmAssignment, Submission
 from portal.backends.agent import assignments as for_agents
+from portal.backends.slurm import shares
 from portal.backends.slurm.models import Handover
 from portal.jobs.environment import inheritance
 from portal.jobs.models import Job, Worker
@@ -27,13 +28,16 @@ def assignment(handover: Handover) -> SlurmAssignment:
             stdout, stderr = script.patterns(is_task=bool(job.parent_id))
             batch = batch.model_copy(update={"stdout": stdout, "stderr": stderr, "peers": ()})
         own = {"env": env, "batch": batch, "cpus": min(worker.cpus for worker in workers)}
-        launch = dict(usual.launch) | own | {"submission": _submission(handover, job, workers)}
+        part = shares.part_on(workers[0].node, job.resources.request(""), handover.gpu_types)
+        submission = _submission(handover, job, workers, part.shards)
+        launch = dict(usual.launch) | own
+        launch |= {"submission": submission, "gpu_memory_mib": part.memory_mib}
     return SlurmAssignment.model_validate(
         dict(usual) | {"launch": launch, "withdraw": handover.is_withdrawn}
     )
 
 
-def _submission(handover: Handover, job: Job, workers: Sequence[Worker]) -> Submission:
+def _submission(handover: Handover, job: Job, workers: Sequence[Worker], shards: int) -> Submission:
     script = job.payload.batch
     passed = script.passed if script else {}
     chosen = {"partition": _partition(handover, job, workers), "account": _account(job)}
@@ -46,6 +50,7 @@ def _submission(handover: Handover, job: Job, workers: Sequence[Worker]) -> Subm
         gpus=handover.gpus,
         gpu_types=handover.gpu_types,
         gpus_per_task=script.gpus_per_task if script else 0,
+        shards=shards,
         excluded_nodes=(*handover.excluded_nodes, *handover.bridge.left_out, *retired),
         flags=(*_size(job, script, workers), *site),
     )

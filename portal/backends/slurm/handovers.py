@@ -7,6 +7,7 @@ from typing import Any
 from django.db.models import QuerySet
 
 from portal.backends.base import Queued, Start
+from portal.backends.slurm import shares
 from portal.backends.slurm.models import Handover
 from portal.core.prepared import prepared
 from portal.jobs.models import Worker
@@ -22,12 +23,16 @@ def new(start: Start, state: model.Snapshot) -> Handover:
     """Not saved."""
     cluster, planned = index(state.nodes), start.placement
     job = next(job for job in state.queue if job.id == planned.job)
+    types = sorted(set(cluster.types_in(planned.slots)))
+    avoided = _nodes_to_avoid(job, planned, cluster, state)
+    if job.request.is_shared:
+        avoided |= shares.nodes_unlike(start.workers[0].node, job.request, types)
     return Handover(
         attempt=start.attempt,
         bridge_id=int(start.workers[0].node.pool),
         gpus=[len(slot.gpus) for slot in planned.slots],
-        gpu_types=sorted(set(cluster.types_in(planned.slots))),
-        excluded_nodes=sorted(_nodes_to_avoid(job, planned, cluster, state)),
+        gpu_types=types,
+        excluded_nodes=sorted(avoided),
     )
 
 

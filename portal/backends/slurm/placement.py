@@ -3,13 +3,15 @@
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 
-from agents.protocol.slurm import Share
+from agents.protocol.slurm import Share, share_held
 from portal.backends.slurm.handovers import HANDED, PENDING
 from portal.backends.slurm.models import Handover
 from portal.cluster.models import Gpu, Node, NodeState
 from portal.jobs.models import Attempt, GpuClaim, Job, State, Worker
 from portal.monitoring.speeds.models import AttemptSpeed
-from scheduler.model import Reason
+from scheduler import model
+from scheduler.gpu_shares import WHOLE_GPU
+from scheduler.model import Reason, Request
 
 # Slurm's reasons that need a word more. Its own word is always shown.
 MEANINGS = {
@@ -28,7 +30,8 @@ def follow(job: Job, attempt: Attempt, workers: Sequence[Worker], now: datetime)
     if handover is None or handover.is_placed:
         return
     if started_at := workers[0].started_at:
-        _record(handover, attempt, workers, min(max(started_at, attempt.placed_at), now), now)
+        at = min(max(started_at, attempt.placed_at), now)
+        _record(handover, job.resources.request(""), attempt, workers, at, now)
     elif job.state == State.STARTING and workers[0].node.state == NodeState.ONLINE:
         reason = _reason(handover)
         if reason.text != job.reason_text:
@@ -49,7 +52,12 @@ def _reason(handover: Handover) -> Reason:
 
 
 def _record(
-    handover: Handover, attempt: Attempt, workers: Sequence[Worker], at: datetime, now: datetime
+    handover: Handover,
+    request: Request,
+    attempt: Attempt,
+    workers: Sequence[Worker],
+    at: datetime,
+    now: datetime,
 ) -> None:
     shares = [Share.model_validate(share) for share in handover.shares][: len(workers)]
     nodes = handover.bridge.nodes.in_bulk([share.node for share in shares], field_name="name")
@@ -67,7 +75,8 @@ def _record(
         worker.memory_mib = share.memory_mib or worker.memory_mib
         worker.save(update_fields=["node", "cpus", "memory_mib"])
         for gpu in list(_gpus_given(worker.node, share, handover))[:count]:
-            _claim(worker, gpu, at, now)
+            size = _thousandths(request, worker.node, gpu, share)
+            _claim(GpuClaim(worker=worker, gpu=gpu, share=size, started_at=at), now)
             types.add(gpu.type)
     attempt.placed_at, handover.is_placed = at, True
     attempt.save(update_fields=["placed_at"])
@@ -89,12 +98,25 @@ def _gpus_given(node: Node, share: Share, handover: Handover) -> Iterator[Gpu]:
     )
 
 
-def _claim(worker: Worker, gpu: Gpu, at: datetime, now: datetime) -> None:
-    """Slurm gives a GPU to one job at a time, but we may hear of two in either order."""
-    claim = GpuClaim(worker=worker, gpu=gpu, started_at=at)
-    if other := GpuClaim.objects.filter(gpu=gpu, ended_at=None).first():
-        earlier, later = sorted((other, claim), key=lambda each: each.started_at)
-        ended_at = max(earlier.worker.ended_at or later.started_at, earlier.started_at)
-        earlier.ended_at, earlier.closed_at = min(ended_at, later.started_at), now
-        other.save(update_fields=["ended_at", "closed_at"])
+def _thousandths(request: Request, node: Node, gpu: Gpu, share: Share) -> int:
+    """What the scheduler has counted for it. A script may also have asked Slurm for shards."""
+    if request.is_shared:
+        return min(request.share_of(model.Gpu(gpu.uuid, gpu.type, gpu.memory_mib)), WHOLE_GPU)
+    return share_held(share.parts, len(share.gpus), node.pool_state.get("gpu_parts", {}).values())
+
+
+def _claim(claim: GpuClaim, now: datetime) -> None:
+    """Slurm gives out no more than a GPU has, but we may hear of its jobs in any order.
+
+    So where they do not all fit, some had ended by the time that the last one began.
+    """
+    others = GpuClaim.objects.filter(gpu=claim.gpu, ended_at=None).select_related("worker__attempt")
+    *earlier, last = sorted([*others, claim], key=lambda each: each.started_at)
+    earlier.sort(key=lambda c: (not c.worker.ended_at, not c.worker.attempt.stop_requested_at))
+    while sum(each.share for each in earlier) + last.share > WHOLE_GPU:
+        over = earlier.pop(0)
+        ended_at = max(over.worker.ended_at or last.started_at, over.started_at)
+        over.ended_at, over.closed_at = min(ended_at, last.started_at), now
+        if over is not claim:
+            over.save(update_fields=["ended_at", "closed_at"])
     claim.save()

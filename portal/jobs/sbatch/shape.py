@@ -60,7 +60,7 @@ def shape(directives: Directives, given: Mapping[str, Any], sizes: Sequence[Size
     )
     per_node = per_node if gres is None else gres
     if "gpus" in given:
-        total = min(given["gpus"]) if isinstance(given["gpus"], list) else given["gpus"]
+        total = min(given["gpus"]) if isinstance(given["gpus"], list) else ceil(given["gpus"])
         per_node = None
     nodes = given.get("nodes") or _nodes(directives, total, per_node)
     tasks, each = directives.get("ntasks"), directives.get("ntasks-per-node")
@@ -87,6 +87,8 @@ def echoed(directives: Directives, found: Shape, given: Mapping[str, Any]) -> di
     said = {name: directives.get(name) for name in directives.among(_ECHOED)}
     said |= {name: said[name].number for name in said if name in GPU_OPTIONS}
     said |= {"mem": found.memory_mib} if "mem" in directives else {}
+    if "gres" in directives and "gpus" not in given:
+        said["shards-on-node"] = directives.get("gres").shards or None
     gpus = ceil(found.gpus / found.spans)
     cpus, memory_mib = given.get("cpus", found.cpus), given.get("memory_mib", found.memory_mib)
     actual: dict[str, int | None] = {}
@@ -110,6 +112,13 @@ def echoed(directives: Directives, found: Shape, given: Mapping[str, Any]) -> di
 
 def _each(total: int | None, among: int) -> int | None:
     return total and max(total // max(among, 1), 1)
+
+
+def node_count(directives: Directives) -> int:
+    """The least that the script names."""
+    tasks, each = directives.get("ntasks"), directives.get("ntasks-per-node")
+    by_tasks = ceil(tasks / each) if tasks and each else 1
+    return directives.get("nodes") or len(directives.get("nodelist") or ()) or by_tasks
 
 
 def _nodes(directives: Directives, total: int | None, per_node: int | None) -> int | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from portal.cluster import queries as inventory
 from portal.cluster.models import Node
-from portal.jobs.sbatch import merge, real_slurm, shape, surroundings
+from portal.jobs.sbatch import gpu_parts, merge, real_slurm, shape, surroundings
 from portal.jobs.sbatch.batch import Batch
 from portal.jobs.sbatch.directives import Directives
 from portal.jobs.sbatch.merge import SOURCES
@@ -16,6 +16,7 @@ from portal.jobs.sbatch.names import DEFAULT_PARTITION, HOW_TO_MAP, AcceptedGpus
 from portal.jobs.sbatch.script import Directive
 from portal.jobs.sbatch.values import Dependency
 from portal.people.models import Team, User
+from scheduler.gpu_shares import as_gpus
 from scheduler.model import Request
 
 _ALSO_BLAMED = {
@@ -73,6 +74,7 @@ def translate(user: User, given: Mapping[str, Any], find_task: FindTask) -> Tran
         has_slurm,
         origin.get("env"),
     )
+    gpu_parts.read(directives, names, nodes)
     for_slurm = real_slurm.read(directives, names, nodes)
     shape.drop_conflicts(directives)
     _drop_overridden(directives, given)
@@ -103,6 +105,8 @@ def translate(user: User, given: Mapping[str, Any], find_task: FindTask) -> Tran
     fields |= {name: getattr(found, name) for name in ("gpus", "nodes", "cpus", "memory_mib")}
     if counts:
         fields |= {"gpus": counts if counts[1:] else counts[0], "nodes": found.spans}
+    if "gres" in directives and directives.get("gres").share:
+        fields["gpus"] = as_gpus(directives.get("gres").share)
     inherited, fields["env"] = surroundings.exports(directives, origin)
     batch_fields = _batch_fields(directives, found, given) | {
         "inherited": inherited,
@@ -161,7 +165,9 @@ def _accepted_gpus(directives: Directives, names: Names, passes_gres: bool) -> A
     for name in directives.get("gres").others if "gres" in directives and not passes_gres else ():
         if not names.row(Kind.RESOURCE, name):
             why = "An admin can list it as one to ignore."
-            directives.refuse("gres", f"There is no resource {name[:64]!r} here, only gpu. {why}")
+            directives.refuse(
+                "gres", f"There is no resource {name[:64]!r} here, only gpu, shard and mps. {why}"
+            )
             break
         directives.directive("gres").warn(f"An admin has listed {name} as a resource to ignore.")
     accepted = names.accepted_gpus(directives)

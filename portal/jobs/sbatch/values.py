@@ -46,6 +46,8 @@ class Gres(NamedTuple):
     gpus: Gpus | None
     others: list[str]
     written: list[str]  # each of the others, with its count
+    share: int = 0  # thousandths of its one GPU, if it asks for a part
+    shards: int = 0
 
 
 class Link(NamedTuple):
@@ -102,7 +104,7 @@ def _memory(text: str, _: Directive) -> int:
     return units.parse_memory(text)
 
 
-def _gpus(text: str, _: Directive) -> Gpus:
+def read_gpus(text: str, _: Directive) -> Gpus:
     found = re.fullmatch(r"(?:gpu:)?(?:([^\s:,]+):)?([0-9]{1,6})|([a-z][^\s:,]*)", text.lower())
     if not found:
         raise ValueError("Write a count, or one type and a count, such as a100:4.")
@@ -111,7 +113,7 @@ def _gpus(text: str, _: Directive) -> Gpus:
 
 def _gres(text: str, directive: Directive) -> Gres:
     parts = [part.removeprefix("gres/").partition(":") for part in text.lower().split(",")]
-    gpus = [_gpus(rest or "1", directive) for name, _, rest in parts if name == "gpu"]
+    gpus = [read_gpus(rest or "1", directive) for name, _, rest in parts if name == "gpu"]
     if len(gpus) > 1:
         raise ValueError("A job has GPUs of one kind. For either type, use -C 'a100|v100'.")
     others = [name for name, _, _ in parts if name not in ("gpu", "none")]
@@ -238,7 +240,7 @@ _COUNTS = "cpus-per-gpu cpus-per-task mincpus ntasks ntasks-per-gpu ntasks-per-n
 READERS: dict[str, Callable[[str, Directive], Any]] = {
     **dict.fromkeys(_COUNTS.split(), _positive),
     **dict.fromkeys(("mem", "mem-per-cpu", "mem-per-gpu"), _memory),
-    **dict.fromkeys(("gpus", "gpus-per-node", "gpus-per-task"), _gpus),
+    **dict.fromkeys(("gpus", "gpus-per-node", "gpus-per-task"), read_gpus),
     **dict.fromkeys(("account", "chdir", "constraint", "partition"), _literal),
     **dict.fromkeys(("error", "input", "job-name", "output"), _literal),
     **dict.fromkeys(("exclude", "nodelist"), _hosts),

@@ -26,6 +26,7 @@ SHARED_FIELDS = (
     "workdir",
     "team",
     "gpus",
+    "shared_gpu_memory_gib",
     "gpu_types",
     "time_limit",
     "cpus",
@@ -49,7 +50,7 @@ class ToolForm(forms.Form):
         self.fields[
             "setup"
         ].help_text = "A line that puts the tool on the PATH, if the node lacks it."
-        self.fields["gpus"].help_text = "If empty, 1; for TensorBoard, 0."
+        self.fields["gpus"].help_text = "Or a share, as 0.25. If empty, 1; for TensorBoard, 0."
 
     def submission(self) -> dict[str, Any]:
         return filled_fields(self.cleaned_data)

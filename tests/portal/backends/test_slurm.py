@@ -8,7 +8,7 @@ from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from agents.node.orders import STANDARD_PATH
-from agents.protocol.messages import PRELUDES
+from agents.protocol.messages import GPU_SHARES, PRELUDES
 from agents.protocol.slurm import BridgeReport, Holder, JobReport, Partition, Share, Site, SlurmNode
 from portal.backends.base import SupersededError
 from portal.backends.slurm import bridges
@@ -282,3 +282,54 @@ def test_a_bridge_that_expands_nothing_gets_the_systems_folders_written_out(lab,
     slurm = Slurm(lab, node("n1", bridge_features=features))
     job = lab.submit(origin={"host": "laptop", "only_tools": True, "env": {"PATH": "/e:/bin"}})
     assert slurm.wish(job).launch.env["PATH"] == f"/e:{rest}"
+
+
+def sharded(name, shards=8, resource="shard"):
+    features = (GPU_SHARES,) * (resource == "shard")
+    return node(name, gpu_parts={resource: shards}, bridge_features=features)
+
+
+def test_a_share_is_refused_where_slurm_has_no_shards(lab, slurm):
+    assert "Slurm has no shards" in refusal(lab, gpus=0.5)
+    assert "Slurm has no shards" in refusal(lab, **script("--gres=shard:1"))
+
+
+def test_a_share_is_rounded_up_to_shards_and_counts_as_that(lab):
+    slurm = Slurm(lab, sharded("s1"), sharded("s2"), node("s3"))
+    Node.objects.filter(name="s2").update(sharing="never")
+    Team.objects.filter(name="vision").update(max_gpus=1)
+    jobs = [lab.submit(gpus=0.3) for _ in range(3)]
+    asked = slurm.wish(jobs[0]).launch.submission
+    assert (asked.shards, asked.excluded_nodes) == (3, ("s2", "s3"))
+    assert "counts as 0.375 GPU" in jobs[0].payload.warnings[0]
+    assert [job.state for job in jobs] == ["starting", "starting", "queued"]
+    for job in jobs[:2]:
+        slurm.start(job, "s1", 1)
+    assert [*GpuClaim.objects.values_list("share", "ended_at")] == [(375, None)] * 2
+    assert "memory is not known" in refusal(lab, shared_gpu_memory_gib=1)
+
+
+def test_a_share_goes_only_where_its_shards_are_as_large(lab):
+    slurm = Slurm(lab, sharded("s1", 4), sharded("s2", 100))
+    job = lab.submit(gpus=0.2)
+    asked = slurm.wish(job).launch.submission
+    assert (asked.shards, asked.excluded_nodes) in [(1, ("s2",)), (20, ("s1",))]
+
+
+def test_a_scripts_shards_are_slurms_own_and_its_mps_is_passed_on(lab):
+    slurm = Slurm(lab, sharded("s1", 3), sharded("s2", 200, "mps"))
+    job = lab.submit(**script("--gres=shard:2"))
+    assert (job.resources.gpus, slurm.wish(job).launch.submission.shards) == (0.666, 2)
+    job = lab.submit(**script("--gres=mps:50"))
+    assert "--gres=mps:50" in slurm.wish(job).launch.submission.flags
+    given = Share(node="s2", gpus=(0,), parts=50)
+    slurm.observe(job, started_at=timezone.now().timestamp(), shares=(given,))
+    assert GpuClaim.objects.get().share == 250
+
+
+def test_a_gpus_shares_fit_though_we_hear_of_its_next_job_first(lab):
+    slurm = Slurm(lab, sharded("s1"))
+    jobs = [lab.submit(gpus=gpus) for gpus in (0.5, 0.5, 0.5, 1)]
+    for job, holding in zip(jobs, ([0], [0, 1], [1, 2], [3]), strict=True):
+        slurm.start(job, "s1", 0)
+        assert [n for n, each in enumerate(jobs) if held(each)] == holding

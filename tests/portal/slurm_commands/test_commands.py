@@ -188,3 +188,17 @@ def test_a_compressed_list_of_hosts_expands_to_the_same():
     every = [stem + digits for stem in ("a", "b-") for digits in ("", "8", "9", "09", "10", "010")]
     for names in map(list, permutations(every, 3)):
         assert hostlist.expand(hostranges.compress(names)) == names
+
+
+def test_a_share_shows_as_shards(lab, run):
+    agent, job = lab.agent(gpus=2), lab.submit(gpus=0.3)
+    agent.start(job)
+    index = job.attempts.get().workers.get().claims.get().gpu.index
+    assert run("sbatch -H --gres=mps:50 --wrap true").exit_code == 0
+    assert sorted(run("squeue -h -o %b").stdout.split()) == ["gres:shard:3", "gres:shard:4"]
+    asked, held = run(f"sacct -XnP -o reqtres,alloctres -j {job.pk}").stdout.split("|")
+    assert ("gres/shard=3" in asked, "gres/shard:a100=3" in held) == (True, True)
+    assert "gres/gpu" not in asked + held
+    assert f"GRES=shard:a100:3(IDX:{index})" in run(f"scontrol -d show job {job.pk}").stdout
+    used = f"gpu:a100:1(IDX:{index}),shard:a100:3(IDX:{index})"
+    assert run("sinfo -h -p default -O gresused:").stdout.strip() == used

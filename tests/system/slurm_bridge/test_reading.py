@@ -47,6 +47,30 @@ def test_gpus_that_hidden_jobs_hold_show_as_held_once_two_polls_agree():
     assert (holder.id, holder.gpus, holder.cpus) == ("", (0, 2, 3), 2)
 
 
+@pytest.mark.parametrize(
+    ("gres", "parts"),
+    [
+        ("gpu:a100:4(S:0-1),shard:a100:32(S:0-1)", {"shard": 8}),
+        ("gpu:2,shard:2K", {"shard": 1024}),
+        ("gpu:a100:4,mps:400", {"mps": 100}),
+        ("gpu:a100:1,gpu:t4:1,shard:a100:8,shard:t4:2", {"shard": 0}),
+        ("gpu:a100:3,shard:8", {"shard": 0}),
+        ("gpu:a100:4", {}),
+    ],
+)
+def test_shards_are_counted_for_each_gpu_where_all_have_as_many(gres, parts):
+    text = f"n1@n1@idle@0/8/0/8@64@0@{gres}@gpu:0@gpu@(null)@none@"
+    assert listing.nodes(text, "@")["n1"].gpu_parts == parts
+
+
+@pytest.mark.parametrize("gres", ["shard:1(IDX:1)", "shard:A100:1(0/2,1/2,0/2,0/2)"])
+def test_a_direct_jobs_shards_are_a_share_of_its_gpu(gres):
+    row = JobRow(7, 1000, "RUNNING", shown_id="7", nodes="n1")
+    shares = listing.shares(f"JobId=7 JobName=x  Nodes=n1 CPU_IDs=0-1 Mem=9 GRES={gres} X=1")
+    (holder,) = seen(poll(1, jobs=[row], shares={(7, 0, "n1"): shares[7]}))["n1"].holders
+    assert (holder.gpus, holder.share) == ((1,), 500)
+
+
 def test_a_site_that_keeps_jobs_private_shows_no_names():
     row = JobRow(7, 1000, "RUNNING", shown_id="7", account="kim", name="secret", nodes="n1")
     shares = listing.shares("JobId=7 JobName=x  Nodes=n1 CPU_IDs=0-1 Mem=9 GRES=gpu:1(IDX:2) X=1")
