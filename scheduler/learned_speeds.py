@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from statistics import median, median_high
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from scheduler import wording
 from scheduler.predicted_speeds import Predicted
@@ -101,15 +101,22 @@ def factor(servers: Mapping[str, ServerSpeed], node: str) -> float:
     return servers[node].factor if node in servers else 1.0
 
 
-@lru_cache(maxsize=20_000)
+# Only those that a job still has: each run that ends makes its workload's earlier speeds useless.
+_in_use = WeakValueDictionary[object, Speeds]()
+
+
 def _speeds(
     measurements: tuple[Measurement, ...],
     tried: frozenset[str],
     predictions: tuple[Measurement, ...],
 ) -> Speeds:
-    if predictions:
-        return Predicted(predictions, measurements, tried)
-    return Speeds(measurements, tried)
+    if (speeds := _in_use.get(key := (measurements, tried, predictions))) is None:
+        speeds = _in_use[key] = (
+            Predicted(predictions, measurements, tried)
+            if predictions
+            else Speeds(measurements, tried)
+        )
+    return speeds
 
 
 def _rated(runs: Sequence[Run]) -> tuple[str, list[tuple[Run, float]]]:
