@@ -4,9 +4,10 @@ import re
 import tomllib
 from dataclasses import dataclass
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, get_args
 
 from scheduler import text_files
+from scheduler.gpu_shares import Sharing
 
 MAX_BYTES = 1 << 20
 MAX_NODES = 10_000
@@ -21,6 +22,7 @@ KEYS = (
     "cpus",
     "memory_gib",
     "speed",
+    "sharing",
 )
 
 
@@ -38,6 +40,7 @@ class NodeSpec:
     cpus: int
     memory_mib: int
     speed: float
+    sharing: Sharing | None = None  # None if the file does not say
 
 
 def parse(data: bytes) -> list[NodeSpec]:
@@ -99,6 +102,7 @@ def _expand(table: dict[str, Any]) -> list[NodeSpec]:
             cpus=_whole(table, "cpus", 1, 100_000, default=max(256, 16 * gpus)),
             memory_mib=round(_positive(table, "memory_gib", max(2048, 256 * gpus)) * 1024),
             speed=_positive(table, "speed", 1.0),
+            sharing=_sharing(table["sharing"]) if "sharing" in table else None,
         )
         for number in range(1, count + 1)
     ]
@@ -126,6 +130,14 @@ def _name(table: dict[str, Any], key: str) -> str:
             f"{key} must be up to 55 letters, digits, '.', '_' or '-', not {value!r}"
         )
     return value.strip()
+
+
+def _sharing(value: object) -> Sharing:
+    choices: tuple[Sharing, ...] = get_args(Sharing)
+    for choice in choices:
+        if isinstance(value, str) and value.strip().lower() == choice:
+            return choice
+    raise ClusterFileError(f'sharing must be "never", "team" or "anyone", not {value!r}')
 
 
 def _whole(table: dict[str, Any], key: str, low: int, high: int, default: int | None = None) -> int:

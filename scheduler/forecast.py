@@ -8,6 +8,7 @@ from typing import Any
 from scheduler import start_ranges, wording
 from scheduler.cycle import decide
 from scheduler.explanations import admission
+from scheduler.job_lengths import workload_of
 from scheduler.model import Job, Plan, Policy, Reason, Snapshot
 from scheduler.placement.cluster import index
 from scheduler.placement.ledger import Ledger
@@ -295,7 +296,7 @@ def _known_to_need_s(job: Job, snapshot: Snapshot) -> float:
     needs_s = job.ran_s / job.attempts if job.attempts and not job.resumable else 0.0
     if profile.total is None:
         runs = snapshot.history.runs_of(job.user) if job.workload else []
-        same = [run.seconds for run in runs if run.workload == job.workload]
+        same = [run.seconds for run in runs if run.workload == workload_of(job)]
         return max([needs_s, *same[:RUNS_COMPARED]])
     options = option_finder(index(snapshot.nodes)).options(request, profile.speeds)
     slowest = min((option.rate for option in options), default=1.0)

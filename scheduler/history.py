@@ -37,6 +37,14 @@ class Ended:
 Numbered = tuple[int, Ended]  # the first job to end is number 1
 
 
+def workload_in_history(workload: str, is_shared: bool) -> str:
+    """Runs on a shared GPU are kept apart, since their neighbours slow them.
+
+    The key is no longer than the portal's digest, for which its column has room.
+    """
+    return f"%{workload[:63]}" if workload and is_shared else workload
+
+
 def last_tidied(count: int) -> int:
     """The latest count, up to this one, at which a history drops runs and looks at the lab anew."""
     return count - count % TIDY_EVERY or (1 << count.bit_length() >> 1)

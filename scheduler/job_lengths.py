@@ -5,7 +5,7 @@ A job that reports its progress says so itself. Any other is judged by the jobs 
 
 import math
 
-from scheduler.history import Ended, History
+from scheduler.history import Ended, History, workload_in_history
 from scheduler.model import Job, Run
 from scheduler.placement.cluster import Cluster
 from scheduler.placement.options import OptionFinder
@@ -32,11 +32,15 @@ def ended(run: Run, now: float, cluster: Cluster, cut_short: bool = False) -> En
     """What a job teaches, whose last run ends now."""
     job, seconds = run.job, age_s(run.job, run, now)
     where = _gpu_type(run, cluster), _own_limit_s(job)
-    return Ended(job.user, job.workload, job.request.least, seconds, cut_short, *where)
+    return Ended(job.user, workload_of(job), job.request.least, seconds, cut_short, *where)
 
 
 def run_times_of(job: Job, history: History, gpu_type: str = "") -> RunTimes:
-    return history.of(job.user, job.workload, job.request.least, gpu_type, _own_limit_s(job))
+    return history.of(job.user, workload_of(job), job.request.least, gpu_type, _own_limit_s(job))
+
+
+def workload_of(job: Job) -> str:
+    return workload_in_history(job.workload, job.request.is_shared)
 
 
 def _own_limit_s(job: Job) -> float | None:

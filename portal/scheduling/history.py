@@ -12,7 +12,7 @@ from portal.core.prepared import insert, prepared
 from portal.jobs.fields import Resources
 from portal.jobs.models import ENDED, Attempt, Job, Outcome
 from portal.monitoring.speeds.models import EndedJob
-from scheduler.history import MOST_KEPT, Ended, History, Numbered, last_tidied
+from scheduler.history import MOST_KEPT, Ended, History, Numbered, last_tidied, workload_in_history
 
 # After these, the job would have run on. A failed or cancelled one has had all that it takes.
 CUT_SHORT = (Outcome.TIMED_OUT, Outcome.LOST, Outcome.PREEMPTED, Outcome.REQUEUED)
@@ -114,6 +114,7 @@ def _taught(user: str, workload: str, asked: Resources, attempts: list[Any]) -> 
     )
     limit_s = None if asked.limit_is_default else asked.time_limit_s
     gpus, gpu_type = asked.gpu_counts[0], last.speed__gpu_type or ""
+    workload = workload_in_history(workload, asked.is_shared)
     return Ended(user, workload, gpus, seconds, last.outcome in CUT_SHORT, gpu_type, limit_s)
 
 

@@ -117,7 +117,10 @@ def _node(name: str, spec: NodeSpec | None, trusted: bool) -> LocalNode:
     # The file is the truth: GPUs that it no longer lists are gone, not missing.
     listed = {"type": spec.gpu_type, "index__lt": spec.gpus}
     Gpu.objects.filter(node__name=name).exclude(**listed).update(removed=True)
-    return LocalNode(name=name, token=token, simulation=Simulation(**asdict(spec)))
+    hardware = asdict(spec)
+    if sharing := hardware.pop("sharing"):  # else it is as an admin has set it
+        Node.objects.filter(name=name).update(sharing=sharing)
+    return LocalNode(name=name, token=token, simulation=Simulation(**hardware))
 
 
 def keep_running(cluster: LocalCluster) -> None:

@@ -127,7 +127,7 @@ def _by_team(
     result: Result,
     teams: Sequence[str],
     clock: Clock,
-    gpus: Callable[[Moment], Mapping[str, int]],
+    gpus: Callable[[Moment], Mapping[str, float]],
 ) -> Chart:
     def band(number: int, name: str, members: set[str]) -> Chart:
         y = clock.averages(

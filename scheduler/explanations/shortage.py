@@ -1,6 +1,8 @@
 """Say what a request lacks: GPUs, GPUs side by side, CPUs or memory."""
 
 from dataclasses import replace
+from itertools import takewhile
+from typing import NamedTuple
 
 from scheduler import wording
 from scheduler.draft import Draft
@@ -14,6 +16,13 @@ from scheduler.placement.room import SharedGpu
 SHORTAGES = ("gpus_busy", "scattered", "short_of_cpus", "short_of_memory")
 
 
+class _Idle(NamedTuple):
+    """What is free of the GPUs that suit a request."""
+
+    sizes: list[int]  # for a whole job, the free GPUs on each node that has any
+    rests: list[SharedGpu]  # the shared GPUs that are not full, the emptiest first
+
+
 class FreeSpace:
     """What is free in a ledger, for jobs that must keep off these bookings."""
 
@@ -22,7 +31,7 @@ class FreeSpace:
         self._free = outside(ledger, barring)
         self._fits: dict[Request, list[Slots]] = {}
         self._shortages: dict[Request, Reason] = {}
-        self._sizes: dict[object, list[int]] = {}
+        self._idle: dict[object, _Idle] = {}
         self._notes: dict[object, str] = {}
 
     def fits(self, request: Request) -> list[Slots]:
@@ -37,9 +46,9 @@ class FreeSpace:
     def shortage(self, request: Request) -> Reason:
         """What a request lacks, given that it does not fit."""
         if request not in self._shortages:
-            if (key := (request.suitability, request.share, request.team)) not in self._sizes:
-                self._sizes[key] = self._free_sizes(request)
-            self._shortages[request] = self._shortage(request, self._sizes[key])
+            if request.suitability not in self._idle:
+                self._idle[request.suitability] = self._idle_for(request)
+            self._shortages[request] = self._shortage(request, self._idle[request.suitability])
         return self._shortages[request]
 
     def shortage_despite(self, job: Job, kept: Slots) -> Reason | None:
@@ -48,28 +57,36 @@ class FreeSpace:
         try:
             if self._draft.finder.has_room(job.request, self._free):
                 return None
-            return self._shortage(job.request, self._free_sizes(job.request), job.id)
+            return self._shortage(job.request, self._idle_for(job.request), job.id)
         finally:
             self._free.take(kept)
 
-    def _free_sizes(self, request: Request) -> list[int]:
-        """How many free GPUs suit the request, on each node that has any."""
-        rooms = self._free.each(self._free.open_to(request))
-        return [size for room in rooms if (size := len(room.open_to(request)))]
+    def _idle_for(self, request: Request) -> _Idle:
+        free, suitable = self._free, self._draft.cluster.suitable(request)
+        rooms = () if request.is_shared else free.each(free.open_to(request))
+        sizes = [size for room in rooms if (size := sum(map(request.accepts, room.gpus)))]
+        nodes = 0
+        for kind, mask in free.with_part.items():
+            nodes |= mask & suitable.get(kind, 0)
+        cards = (card for room in free.each(nodes) for card in room.shared.values())
+        rests = [card for card in cards if card.free and request.accepts(card.gpu)]
+        return _Idle(sizes, sorted(rests, key=lambda card: -card.free))
 
-    def _shortage(self, request: Request, sizes: list[int], asker: int | None = None) -> Reason:
+    def _shortage(self, request: Request, idle: _Idle, asker: int | None = None) -> Reason:
         shape = self._draft.finder.shapes(request)[-1]
-        if sum(sizes) >= shape.gpus:
+        if request.is_shared or sum(idle.sizes) >= shape.gpus:
             for slot in place(replace(request, cpus=0, memory_mib=0), shape, self._free) or ():
                 if reason := self._short_of_host(request, len(slot.gpus), slot.node, asker):
                     return reason
         if request.is_shared:
-            reason = self._short_of_share(request)
+            reason = self._short_of_share(request, idle.rests)
         else:
-            reason = self._short_of_gpus(request, shape, sizes)
+            reason = self._short_of_gpus(request, shape, idle.sizes)
+            if idle.rests:
+                in_part = f" Another {wording.are(len(idle.rests))} partly held by shares."
+                reason = replace(reason, text=reason.text + in_part)
         if (key := (request.suitability, request.share, request.team, asker)) not in self._notes:
-            notes = self._in_part(request), self._booked(request), self._kept(request, asker)
-            self._notes[key] = "".join(notes)
+            self._notes[key] = self._booked(request) + self._kept(request, asker)
         return replace(reason, text=reason.text + self._notes[key])
 
     def _short_of_host(
@@ -112,9 +129,10 @@ class FreeSpace:
             f"{wording.count(len(sizes), 'node')} with at most {max(sizes, default=0)} on one.",
         )
 
-    def _short_of_share(self, request: Request) -> Reason:
-        needs, rests = f"Needs {wording.gpus(request, 1)}", self._rests(request)
-        if theirs := sum(card.free >= request.share_of(card.gpu) for card in rests):
+    def _short_of_share(self, request: Request, rests: list[SharedGpu]) -> Reason:
+        needs, least = f"Needs {wording.gpus(request, 1)}", self._draft.shares.least(request)
+        roomy = takewhile(lambda card: card.free >= least, rests)
+        if theirs := sum(card.free >= request.share_of(card.gpu) for card in roomy):
             return Reason(
                 "gpus_busy",
                 f"{needs}; only GPUs that another team shares have room ({theirs:,}), "
@@ -126,22 +144,9 @@ class FreeSpace:
         if request.share_memory_mib:
             most = wording.memory(max(memory_of(c.free, c.gpu.memory_mib or 0) for c in rests))
         else:
-            most = wording.figure(max(card.free for card in rests))
+            most = wording.figure(rests[0].free)
         text = f"{needs}; of {total:,} that may be shared, none has more than {most} free."
         return Reason("gpus_busy", text)
-
-    def _rests(self, request: Request) -> list[SharedGpu]:
-        """The shared GPUs that would suit the request, and are not full."""
-        nodes, suitable = 0, self._draft.cluster.suitable(request)
-        for kind, mask in self._free.with_part.items():
-            nodes |= mask & suitable.get(kind, 0)
-        cards = (card for room in self._free.each(nodes) for card in room.shared.values())
-        return [card for card in cards if card.free and request.accepts(card.gpu)]
-
-    def _in_part(self, request: Request) -> str:
-        """A sentence on the GPUs that would suit a whole job, but are free only in part."""
-        rests = [] if request.is_shared else self._rests(request)
-        return f" Another {wording.are(len(rests))} partly held by shares." if rests else ""
 
     def _booked(self, request: Request) -> str:
         """A sentence on the idle GPUs that would suit the request, but are booked."""

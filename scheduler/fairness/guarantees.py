@@ -1,7 +1,7 @@
 """Guarantees: what each team is owed, which runs borrow it, and which jobs may borrow."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from scheduler.fairness.bookings import BookingWindows
 from scheduler.gpu_shares import WHOLE_GPU
@@ -33,14 +33,21 @@ class _Count:
     def add(self, team: str, slots: Slots, sign: int) -> None:
         for kind, amount in by_kind(self._cluster, slots):
             self.change(team, kind, sign * amount)
-        self.add_rest(team, slots, sign)
-
-    def add_rest(self, team: str, slots: Slots, sign: int) -> None:
         for slot in slots:
             for uuid in slot.gpus if slot.share < WHOLE_GPU else ():
                 self._count_rest(uuid, -1)
                 self.shared[uuid][team] += sign * slot.share
                 self._count_rest(uuid, 1)
+
+    def begin(self, amounts: Mapping[_Key, int], shared_runs: Iterable[Run]) -> None:
+        """Count the running jobs. `amounts` is what they hold themselves."""
+        for key, amount in amounts.items():
+            self.change(*key, amount)
+        for run in shared_runs:
+            for uuid in run.slots[0].gpus if run.thousandths < WHOLE_GPU else ():
+                self.shared[uuid][run.job.team] += run.slots[0].share
+        for uuid in self.shared:
+            self._count_rest(uuid, 1)
 
     def _count_rest(self, uuid: str, sign: int) -> None:
         shares = self.shared[uuid]
@@ -70,20 +77,19 @@ class Guarantees:
         self._held, self._firm = _Count(cluster, self._due), _Count(cluster, self._due)
         if self.in_force:
             running = holdings(cluster, snapshot.running, policy.short_s)
-            for count, amounts in ((self._held, running.of_team), (self._firm, running.firm)):
-                for key, amount in amounts.items():
-                    count.change(*key, amount)
-            for run in snapshot.running if running.shared else ():
-                if run.job.request.is_shared and not run.stopping:
-                    for count in self._counting(run.job):
-                        count.add_rest(run.job.team, run.slots, 1)
+            runs = snapshot.running if running.shared else ()
+            shared = [run for run in runs if run.job.request.is_shared and not run.stopping]
+            self._held.begin(running.of_team, shared)
+            self._firm.begin(running.firm, (run for run in shared if self.is_firm(run.job)))
 
     def is_firm(self, job: Job) -> bool:
         return is_firm(job, self._short_s)
 
     def add(self, job: Job, slots: Slots, sign: int) -> None:
-        for count in self._counting(job) if self.in_force else ():
-            count.add(job.team, slots, sign)
+        if self.in_force:
+            self._held.add(job.team, slots, sign)
+            if self.is_firm(job):
+                self._firm.add(job.team, slots, sign)
 
     def barring(self, job: Job, amount: int, gpu_type: str) -> str | None:
         """The kind of GPU that this firm job would take from another team's guarantee, if any.
@@ -127,31 +133,23 @@ class Guarantees:
 
     def borrows(self, run: Run, kind: str) -> bool:
         """Whether the run's team holds more of this kind than it is guaranteed."""
-        team, kinds = run.job.team, self._kinds(run) if kind == ANY else [kind]
+        team, kinds = run.job.team, dict(self._amounts(run)) if kind == ANY else [kind]
         return all(self._held.of[team, each] > self._due[team, each] for each in kinds)
 
     def can_spare(self, run: Run) -> bool:
         """Whether the run's team would still hold all of its guarantee without the run."""
         team, held = run.job.team, self._held.of
-        amounts = by_kind(self._cluster, run.slots) if self.in_force else ()
-        return all(
-            held[team, kind] - amount >= self._due[team, kind]
-            for kind, amount in amounts
-            if kind in self._unpromised
-        )
+        return all(held[team, kind] - n >= self._due[team, kind] for kind, n in self._amounts(run))
 
     def _begun(self) -> Iterator[str]:
         shared = self._firm.shared.items()
         return (uuid for uuid, shares in shared if 0 < sum(shares.values()) < WHOLE_GPU)
 
-    def _counting(self, job: Job) -> list[_Count]:
-        return [self._held, self._firm] if self.is_firm(job) else [self._held]
-
-    def _kinds(self, run: Run) -> list[str]:
-        """Those of the run's GPUs that some team is guaranteed."""
+    def _amounts(self, run: Run) -> list[tuple[str, int]]:
+        """What the run holds of each kind that some team is guaranteed."""
         if len(self._unpromised) < 2:
-            return list(self._unpromised)
-        return [kind for kind, _ in by_kind(self._cluster, run.slots) if kind in self._unpromised]
+            return [(ANY, run.thousandths)] if self.in_force else []
+        return [each for each in by_kind(self._cluster, run.slots) if each[0] in self._unpromised]
 
     def _lacking(self, team: str, amount: int, gpu_type: str) -> str | None:
         kinds = (ANY, gpu_type) if gpu_type else self._unpromised

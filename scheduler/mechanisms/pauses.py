@@ -84,9 +84,10 @@ def _gives_way(draft: Draft, run: Run, taker: Member, priority: int) -> bool:
     giver = run.job.team, run.job.user
     if giver == taker:
         return run.job.priority <= priority
-    if held[taker] >= due[taker] or not draft.shares.can_spare(run):
+    if held[taker] >= due[taker] or held[giver] <= due.get(giver, 0):
         return False
-    return giver[0] == taker[0] or draft.guarantees.can_spare(run)
+    keeps_guarantee = giver[0] == taker[0] or draft.guarantees.can_spare(run)
+    return keeps_guarantee and draft.shares.can_spare(run)
 
 
 def _cost(draft: Draft, job: Job, run: Run | None = None) -> float:

@@ -18,6 +18,7 @@ def nodes(specs: Iterable[NodeSpec]) -> tuple[Node, ...]:
             memory_mib=spec.memory_mib,
             rack=spec.rack,
             speed=spec.speed,
+            sharing=spec.sharing or "team",
         )
         for spec in specs
     )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from scheduler.explanations import admission
+from scheduler.gpu_shares import WHOLE_GPU, as_gpus
 from scheduler.model import Job, Node, Policy, Request, Snapshot
 from scheduler.placement.cluster import Cluster, index
 from scheduler.placement.options import option_finder
@@ -92,17 +93,19 @@ def _packed_everywhere(speeds: Speeds) -> Speeds:
 
 
 def _moment(world: World) -> Moment:
-    held, waiting = world.held_by_team.copy(), world.waiting_by_team.copy()
-    free_gpus = world.cluster.gpus - sum(held.values())
+    held, waiting = (
+        {team: as_gpus(amount) for team, amount in by_team.items()}
+        for by_team in (world.held_by_team, world.waiting_by_team)
+    )
+    free_gpus = as_gpus(world.cluster.gpus * WHOLE_GPU - sum(world.held_by_team.values()))
     return Moment(world.now, held, waiting, len(world.queue), free_gpus)
 
 
 def _result(job: TraceJob, sim_job: SimJob, cluster: Cluster) -> JobResult:
     attempts, communication_s = [], 0.0
     for run, end_s in sim_job.past:
-        attempts.append(
-            SimAttempt(run.started_at, end_s, tuple((s.node, len(s.gpus)) for s in run.slots))
-        )
+        placement = tuple((slot.node, len(slot.gpus)) for slot in run.slots)
+        attempts.append(SimAttempt(run.started_at, end_s, placement, run.slots[0].share))
         if len(run.slots) > 1:
             kind, tier = cluster.types_in(run.slots)[0], cluster.tier(run.slots)
             packed, spread = (job.speeds.rate(kind, run.gpus, at) for at in (Tier.MACHINE, tier))

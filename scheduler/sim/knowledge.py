@@ -109,13 +109,15 @@ class AsThePortal(Oracle):
         """Take a job's progress. Returns its workload if this is the attempt's first report."""
         job = self._jobs[sim_job.job.id]
         key, done, total = _key(job), self._world.done(sim_job), job.reported_work or 0.0
-        self._members[key][job.id] = _Shown(done, total)
-        self._tell(sim_job)
+        # A shared run measures no speed, so its progress needs that of an earlier, whole run.
+        if not job.request.is_shared or self._workloads.get(key, _UNKNOWN).counts_steps:
+            self._members[key][job.id] = _Shown(done, total)
+            self._tell(sim_job)
         # A real job reports all the time. Reports that halve the time left keep the error as small.
         if (left_s := (total - done) / (sim_job.rate or math.inf)) > 4 * FIRST_REPORT_S:
             self._report_at(sim_job, self._world.now + left_s / 2)
         attempts = self._attempts[key]
-        if (job.id, run.job.attempts) in attempts:
+        if (job.id, run.job.attempts) in attempts or job.request.is_shared:
             return ""
         attempts[job.id, run.job.attempts] = self._seen(job, run)._replace(
             source="report", done=done, total=total, rate=sim_job.rate
@@ -129,6 +131,8 @@ class AsThePortal(Oracle):
         if not (key := _key(job)):
             return ""
         del self._members[key][job.id]
+        if job.request.is_shared:
+            return ""
         attempts, attempt = self._attempts[key], (job.id, run.job.attempts)
         seen = attempts.get(attempt) or self._seen(job, run)
         if job.succeeded and not (job.resumable and run.job.attempts):

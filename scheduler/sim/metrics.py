@@ -6,6 +6,7 @@ from itertools import pairwise
 from math import ceil
 from statistics import fmean
 
+from scheduler.gpu_shares import WHOLE_GPU
 from scheduler.sim.model import JobResult, Moment, Result
 
 
@@ -72,7 +73,7 @@ def latency_ratio(job: JobResult) -> float:
 
 def gpu_seconds(job: JobResult) -> float:
     return sum(
-        (attempt.end_s - attempt.start_s) * gpus
+        (attempt.end_s - attempt.start_s) * (gpus * attempt.share / WHOLE_GPU)
         for attempt in job.attempts
         for _, gpus in attempt.placement
     )

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from scheduler.gpu_shares import WHOLE_GPU
 from scheduler.history import History
 from scheduler.model import Request, Team, User
 from scheduler.speeds import Speeds
@@ -61,6 +62,7 @@ class SimAttempt:
     start_s: float
     end_s: float
     placement: tuple[tuple[str, int], ...]  # node and GPU count
+    share: int = WHOLE_GPU  # thousandths of each GPU
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,13 +76,13 @@ class JobResult:
 
 @dataclass(frozen=True, slots=True)
 class Moment:
-    """The cluster from this time until the next moment."""
+    """The cluster from this time until the next moment. A share counts as its part of a GPU."""
 
     at_s: float
-    held_by_team: Mapping[str, int]
-    waiting_by_team: Mapping[str, int]  # GPUs that queued jobs need at least
+    held_by_team: Mapping[str, float]
+    waiting_by_team: Mapping[str, float]  # GPUs that queued jobs need at least
     waiting_jobs: int
-    free_gpus: int
+    free_gpus: float
 
 
 @dataclass(frozen=True, slots=True)

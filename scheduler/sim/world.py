@@ -11,7 +11,9 @@ from dataclasses import dataclass, field, replace
 
 from scheduler.cycle import decide
 from scheduler.fairness import fairshare
+from scheduler.fairness.amounts import thousandths
 from scheduler.fairness.fairshare import Member
+from scheduler.gpu_shares import WHOLE_GPU
 from scheduler.model import Job, Placement, Plan, Policy, Run, Snapshot
 from scheduler.placement.cluster import index
 from scheduler.speeds import Profile, Speeds, price
@@ -46,8 +48,8 @@ class World:
         self.queue: dict[int, Job] = {}
         self.running: dict[int, Run] = {}
         self.plan = Plan(memory=snapshot.memory)
-        self.held_by_team: dict[str, int] = {}  # GPUs; only teams that hold some
-        self.waiting_by_team: dict[str, int] = {}  # GPUs that their queued jobs need at least
+        self.held_by_team: dict[str, int] = {}  # thousandths of a GPU; only teams that hold some
+        self.waiting_by_team: dict[str, int] = {}  # what their queued jobs need at least
         self._ends: list[tuple[float, int]] = []
         self._usage = snapshot.usage
         self._priced_gpus_held: dict[Member, float] = defaultdict(float)
@@ -55,21 +57,18 @@ class World:
     def submit(self, sim_job: SimJob) -> None:
         self.jobs[sim_job.job.id] = sim_job
         self.queue[sim_job.job.id] = sim_job.job
-        _add(self.waiting_by_team, sim_job.job.team, sim_job.job.request.least)
+        _add(self.waiting_by_team, sim_job.job.team, self._least(sim_job.job))
 
     def adopt(self, sim_job: SimJob, run: Run, working_from: float) -> None:
         """Add a job that is running. Its `done` is as of `working_from`."""
         job = sim_job.job
         self.jobs[job.id], self.running[job.id] = sim_job, run
-        _add(self.held_by_team, job.team, run.gpus)
+        self._hold(run, 1)
         sim_job.run, sim_job.working_from = run, working_from
         sim_job.rate = self.cluster.rate(sim_job.speeds, run.slots)
         left_s = (sim_job.work - sim_job.done) / sim_job.rate if sim_job.rate else math.inf
         limit_at = math.inf if sim_job.overruns else run.started_at + (job.time_limit_s or math.inf)
         self._end_at(sim_job, max(min(working_from + left_s, limit_at), self.now))
-        self._priced_gpus_held[job.team, job.user] += sum(
-            map(price, self.cluster.types_in(run.slots))
-        )
         if run.stopping:
             self._end_at(sim_job, self.now + self._stop_s)
 
@@ -151,9 +150,18 @@ class World:
                 if is_guest and not run.stopping and window.covers(run.slots):
                     self._stop(self.jobs[run.job.id])
 
+    def _least(self, job: Job) -> int:
+        return thousandths(self.cluster, job.request, job.request.least)
+
+    def _hold(self, run: Run, sign: int) -> None:
+        _add(self.held_by_team, run.job.team, sign * run.thousandths)
+        priced = sum(map(price, self.cluster.types_in(run.slots)))
+        of_each = run.thousandths / (run.gpus * WHOLE_GPU or 1)
+        self._priced_gpus_held[run.job.team, run.job.user] += sign * priced * of_each
+
     def _start(self, start: Placement) -> None:
         job = self.queue.pop(start.job)
-        _add(self.waiting_by_team, job.team, -job.request.least)
+        _add(self.waiting_by_team, job.team, -self._least(job))
         working_from = self.now + (self._restart_cost_s if job.attempts else 0)
         self.adopt(self.jobs[job.id], Run(job, start.slots, self.now, working_from), working_from)
 
@@ -172,11 +180,8 @@ class World:
         """End the job's run. True if the job is finished, and False if it is queued again."""
         job, run = sim_job.job, self.running.pop(sim_job.job.id)
         sim_job.run = None
-        _add(self.held_by_team, job.team, -run.gpus)
+        self._hold(run, -1)
         sim_job.past.append((run, self.now))
-        self._priced_gpus_held[job.team, job.user] -= sum(
-            map(price, self.cluster.types_in(run.slots))
-        )
         if not run.stopping or sim_job.done >= sim_job.work:
             return True
         sim_job.job = replace(

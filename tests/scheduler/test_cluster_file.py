@@ -1,6 +1,7 @@
 import pytest
 
 from scheduler.cluster_file import ClusterFileError, parse
+from scheduler.sim import cluster
 
 CLEAN = """[[nodes]]
 name = "n"
@@ -43,6 +44,7 @@ def test_a_file_as_people_save_it_reads_the_same(saved):
         (CLEAN.replace("= 8\n", "= -8\n"), "gpus must be a whole number from 0 to 64, not -8"),
         (CLEAN.replace("80", "nan"), "gpu_memory_gib must be a number"),
         (CLEAN.replace('"n"', '"../n"'), "name must be"),
+        (CLEAN + "sharing = true", 'sharing must be "never", "team" or "anyone", not True'),
         (CLEAN + CLEAN, "table 2: the name 'n-1' is used twice"),
     ],
 )
@@ -50,3 +52,8 @@ def test_a_bad_file_names_the_cause(text, cause):
     with pytest.raises(ClusterFileError) as caught:
         parse(text.encode())
     assert cause in str(caught.value)
+
+
+def test_a_node_is_shared_within_a_team_unless_the_file_says_otherwise():
+    for more, sharing in (("", "team"), ('sharing = "Never"', "never")):
+        assert {n.sharing for n in cluster.nodes(parse((CLEAN + more).encode()))} == {sharing}

@@ -1,6 +1,6 @@
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 
 from hypothesis import given, settings
@@ -10,7 +10,19 @@ from scheduler import invariants
 from scheduler.cycle import decide
 from scheduler.explanations import admission, fragmentation
 from scheduler.fairness.quota import Quotas
-from scheduler.model import POLICIES, BookingWindow, Placement, Plan, Policy, Run, Stop, Team, User
+from scheduler.gpu_shares import WHOLE_GPU
+from scheduler.model import (
+    POLICIES,
+    BookingWindow,
+    Placement,
+    Plan,
+    Policy,
+    Run,
+    Slot,
+    Stop,
+    Team,
+    User,
+)
 from tests.scheduler.builders import (
     NOW,
     after,
@@ -39,6 +51,8 @@ def nodes(draw, name):
         rack=draw(st.sampled_from("12")),
         speed=draw(st.sampled_from([1.0, 1.0, 0.6])),
         online=draw(st.integers(0, 5)) < 5,
+        gib=draw(st.sampled_from([80, 80, 16])),
+        sharing=draw(st.sampled_from(["team", "team", "anyone", "never"])),
     )
     usual = draw(TYPES)
     kinds = st.sampled_from([usual] * 5 + ["t4"])
@@ -47,23 +61,29 @@ def nodes(draw, name):
 
 
 WORKLOADS = [None, speeds(a100=3, v100=1, t4=0.3), speeds(2.0, a100=1, v100=2), speeds(v100=1)]
-jobs = st.builds(
+WISHES = {
+    "team": st.sampled_from("ab"),
+    "user": st.sampled_from("xyz"),
+    "types": st.just(()) | st.sets(TYPES),
+    "cpus": st.none() | st.none() | st.integers(1, 16),
+    "memory_mib": st.none() | st.none() | st.integers(100, 40_000),
+    "time_limit_s": st.sampled_from([None, 600, 7200]),
+    "priority": st.integers(0, 1),
+    "resumable": st.booleans(),
+    "interruptible": st.booleans(),
+    "speeds": st.sampled_from(WORKLOADS),
+    "work": st.sampled_from([None, 500, 5000, 50_000]),
+}
+whole_jobs = st.builds(
     job,
     gpus=st.integers(1, 4) | st.lists(st.integers(0, 10), min_size=1, max_size=2),
-    team=st.sampled_from("ab"),
-    user=st.sampled_from("xyz"),
-    types=st.just(()) | st.sets(TYPES),
     nodes=st.sampled_from([None, None, None, 1, 2, 3]),
     distributed=st.booleans(),
-    cpus=st.none() | st.none() | st.integers(1, 16),
-    memory_mib=st.none() | st.none() | st.integers(100, 40_000),
-    time_limit_s=st.sampled_from([None, 600, 7200]),
-    priority=st.integers(0, 1),
-    resumable=st.booleans(),
-    interruptible=st.booleans(),
-    speeds=st.sampled_from(WORKLOADS),
-    work=st.sampled_from([None, 500, 5000, 50_000]),
+    **WISHES,
 )
+by_size = st.builds(job, share=st.sampled_from([1, 250, 250, 333, 500, 600, 999]), **WISHES)
+by_memory = st.builds(job, share_memory_mib=st.sampled_from([4096, 15_892, 40_000]), **WISHES)
+jobs = st.sampled_from([whole_jobs] * 4 + [by_size] * 3 + [by_memory]).flatmap(lambda kind: kind)
 teams = st.builds(
     Team,
     st.floats(0.1, 5),
@@ -115,12 +135,49 @@ def rounds(history, policy):
         snapshot = after(snapshot, made, seconds, ended, new)
 
 
-def assert_nothing_is_overcommitted(snapshot, held_slots):
-    assert max(Counter(uuid for slot in held_slots for uuid in slot.gpus).values(), default=1) == 1
+def assert_nothing_is_overcommitted(snapshot, runs):
+    on_gpu = defaultdict(list)
+    for run in runs:
+        for slot in run.slots:
+            for uuid in slot.gpus:
+                on_gpu[uuid].append((run.job, slot.share))
     for host in snapshot.nodes:
-        there = [slot for slot in held_slots if slot.node == host.name]
+        for gpu in host.gpus:
+            holders = on_gpu[gpu.uuid]
+            assert sum(share for _, share in holders) <= WHOLE_GPU
+            assert all(share == wish.request.share_of(gpu) for wish, share in holders)
+            assert host.sharing != "never" or not any(w.request.is_shared for w, _ in holders)
+            assert host.sharing == "anyone" or len({wish.team for wish, _ in holders}) <= 1
+        there = [slot for run in runs for slot in run.slots if slot.node == host.name]
         assert sum(slot.cpus for slot in there) <= host.cpus
         assert sum(slot.memory_mib for slot in there) <= host.memory_mib
+
+
+def has_room(snapshot, runs):
+    try:
+        assert_nothing_is_overcommitted(snapshot, runs)
+    except AssertionError:
+        return False
+    return True
+
+
+def after_the_stops(snapshot, made):
+    jobs = {job.id: job for job in (*snapshot.queue, *(run.job for run in snapshot.running))}
+    staying = [r for r in snapshot.running if not r.stopping and r.job.id not in stopped(made)]
+    return staying + [
+        Run(jobs[new.job], new.slots) for new in (*made.starts, *made.memory.promises)
+    ]
+
+
+def assert_no_share_is_told_of_a_shortage_that_is_none(snapshot, made):
+    is_kept = made.memory.reservations or "reclaiming" in {r.code for r in made.waiting.values()}
+    for wish in () if is_kept or snapshot.windows else snapshot.queue:
+        request = wish.request
+        if request.is_shared and made.waiting[wish.id].code == "gpus_busy":
+            for host in (host for host in snapshot.nodes if host.online):
+                for gpu in (gpu for gpu in host.gpus if gpu.in_service and request.accepts(gpu)):
+                    slot = Slot(host.name, (gpu.uuid,), 0, 0, request.share_of(gpu))
+                    assert not has_room(snapshot, [*snapshot.running, Run(wish, (slot,))])
 
 
 def assert_type_caps_hold(snapshot, runs):
@@ -128,23 +185,23 @@ def assert_type_caps_hold(snapshot, runs):
     for by, limits in (("team", snapshot.teams), ("user", snapshot.users)):
         for name, limit in limits.items():
             own = [slot for run in runs if getattr(run.job, by) == name for slot in run.slots]
-            gpus = Counter(kind_of[uuid] for slot in own for uuid in slot.gpus)
-            assert all(gpus[kind] <= cap for kind, cap in limit.max_by_type.items())
+            gpus = Counter()
+            for uuid, share in ((uuid, slot.share) for slot in own for uuid in slot.gpus):
+                gpus[kind_of[uuid]] += share
+            assert all(gpus[kind] <= cap * WHOLE_GPU for kind, cap in limit.max_by_type.items())
             assert not (limit.out_of_budget and gpus)
 
 
 @settings(max_examples=EXAMPLES)
 @given(histories, policies)
-def test_no_gpu_is_claimed_twice_gangs_are_whole_and_caps_hold(history, policy):
+def test_no_gpu_is_overfull_gangs_are_whole_and_caps_hold(history, policy):
     for snapshot, made in rounds(history, policy):
         assert invariants.violations(snapshot, made) == {}
         assert made.solver_fallbacks == 0
         jobs = {job.id: job for job in snapshot.queue}
         now = [*snapshot.running, *(Run(jobs[start.job], start.slots) for start in made.starts)]
-        assert_nothing_is_overcommitted(snapshot, [slot for run in now for slot in run.slots])
-        staying = [run for run in now if not run.stopping and run.job.id not in stopped(made)]
-        later = [slot for kept in (*staying, *made.memory.promises) for slot in kept.slots]
-        assert_nothing_is_overcommitted(snapshot, later)
+        assert_nothing_is_overcommitted(snapshot, now)
+        assert_nothing_is_overcommitted(snapshot, after_the_stops(snapshot, made))
         assert all(run.gpus in run.job.request.gpu_counts for run in now)
         assert all(run.job.request.nodes in (None, len(run.slots)) for run in now)
         held_now = replace(snapshot, running=now)
@@ -170,6 +227,8 @@ def test_no_eviction_is_without_consent_a_minimum_run_or_a_beneficiary(history):
             shares_a_node = where(made)[stop.for_job].keys() & {slot.node for slot in run.slots}
             has_caps = Quotas(snapshot).in_force
             assert shares_a_node or stop.for_job == stop.job or has_caps
+            if run.job.request.is_shared and not (has_caps or made.memory.reservations):
+                assert not has_room(snapshot, [*after_the_stops(snapshot, made), run])
 
 
 @settings(max_examples=EXAMPLES)
@@ -183,6 +242,7 @@ def test_once_at_rest_it_is_stable_for_five_more_rounds(history, policy):
         snapshot = after(snapshot, made)
     taken = {uuid for run in snapshot.running for slot in run.slots for uuid in slot.gpus}
     assert not taken & fragmentation.measure(snapshot, policy).stranded.keys()
+    assert_no_share_is_told_of_a_shortage_that_is_none(snapshot, made)
 
 
 @settings(max_examples=EXAMPLES)

@@ -11,6 +11,7 @@ from portal.monitoring.speeds import queries as speeds
 from portal.monitoring.speeds.queries import JobHistory
 from portal.people.models import User
 from portal.scheduling import snapshot
+from scheduler.history import workload_in_history
 
 CHANCES = 0.1, 0.5, 0.9
 
@@ -31,7 +32,11 @@ def of(job: Job, reader: User) -> ExpectedLength | None:
         return None
     asked, own = job.resources, JobHistory()
     limit_s = None if asked.limit_is_default else asked.time_limit_s
-    whose = job.owner.username, job.workload, asked.gpu_counts[0]
+    whose = (
+        job.owner.username,
+        workload_in_history(job.workload, asked.is_shared),
+        asked.gpu_counts[0],
+    )
     times = snapshot.current_history().of(*whose, limit_s=limit_s)
     if times.runs and job.started_at:
         own = speeds.job_histories([job.pk], speeds.workloads([job.workload])).get(job.pk, own)

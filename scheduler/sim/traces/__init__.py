@@ -5,7 +5,7 @@ from dataclasses import replace
 from zoneinfo import ZoneInfo
 
 from scheduler.sim.model import Trace, TraceJob
-from scheduler.sim.traces import gavel, helios, history, philly, recorded, sacct
+from scheduler.sim.traces import alibaba, gavel, helios, history, philly, recorded, sacct
 from scheduler.sim.traces.gavel import read_speeds
 from scheduler.sim.traces.table import MAX_BYTES, Table, TraceError, column_key, decode
 from scheduler.sim.traces.teams import read_teams, with_teams
@@ -32,6 +32,7 @@ WITH_HEADERS = (
     (helios.recognises, helios.records),  # before sacct, which also has a JobID
     (sacct.recognises, sacct.records),
     (philly.recognises, philly.records),
+    (alibaba.recognises, alibaba.records),
 )
 
 
@@ -66,7 +67,8 @@ def read(
         raise TraceError("the file is empty")
     raise TraceError(
         "line 1: not a known format. Expected a Gavel trace (7 or 10 columns), or with its "
-        "header: Helios's or Philly's CSV, the output of `sacct -P`, or the portal's usage.csv"
+        "header: Helios's, Philly's or Alibaba's CSV, the output of `sacct -P`, or the portal's "
+        "usage.csv"
     )
 
 

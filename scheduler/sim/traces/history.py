@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from scheduler.gpu_shares import WHOLE_GPU
 from scheduler.model import Request
 from scheduler.sim.traces.recorded import Record
 from scheduler.sim.traces.table import MAX_GPUS, Row, Table, TraceError
@@ -40,7 +41,7 @@ def _job(attempts: list[Attempt]) -> Record | None:
     Work that a preemption threw away is left out, since the replay preempts anew.
     """
     last = attempts[-1]
-    (gpus,) = last.job.request.gpu_counts
+    gpus = last.job.request.share / WHOLE_GPU or last.job.request.least
     if not gpus or last.outcome in ("", "preempted"):
         return None
     kept = (each for each in attempts if last.job.resumable or each.outcome != "preempted")
@@ -52,15 +53,26 @@ def _job(attempts: list[Attempt]) -> Record | None:
     )
 
 
+def _share(row: Row) -> int:
+    """In thousandths, if it held a part of one GPU. Else 0."""
+    if not 0 < (gpus := row.number("gpus", high=MAX_GPUS)) < 1:
+        return 0
+    if (share := round(gpus * WHOLE_GPU)) / WHOLE_GPU != gpus:
+        raise row.bad("gpus", "a whole number, or a share with at most three decimals")
+    return share
+
+
 def _attempt(row: Row, gpu_types: frozenset[str]) -> Attempt:
     def optional(column: str, low: int = 0, high: int = 10**9) -> float:
         return row.number(column, low, high) if row.text(column) else 0
 
+    share = _share(row)
     job = Record(
         submitted_at=row.time("submitted_at" if row.has("submitted_at") else "started_at"),
         duration_s=0,
         request=Request(
-            gpu_counts=(row.whole("gpus"),),
+            gpu_counts=(1 if share else row.whole("gpus"),),
+            share=share,
             nodes=int(optional("nodes", 1, MAX_GPUS)) or None,
             distributed=row.flag("distributed"),
             gpu_types=gpu_types.intersection(row.text("asked_gpu_types").lower().split()),

@@ -21,8 +21,20 @@ TRACE = [
     (160, "teammate", 1, 170, {"time_limit_s": 200}),
     (190, "admin", 2, 310, {"distributed": True}),
     (250, "outsider", 1, 90, {}),
+    (255, "owner", 0.5, 600, {}),
+    (260, "teammate", 0.25, 350, {}),
+    (265, "outsider", 0.25, 400, {"interruptible": True}),
+    (270, "owner", 0.3, 120, {}),
 ]
 STEP_S = 5
+
+
+def request(gpus, distributed):
+    return (
+        Request((gpus,), distributed=distributed)
+        if gpus >= 1
+        else Request(share=round(gpus * 1000))
+    )
 
 
 def simulated(lab, empty):
@@ -34,7 +46,7 @@ def simulated(lab, empty):
     )
     trace = [
         TraceJob(
-            *(number, at, Request((gpus,), distributed=more.get("distributed", False))),
+            *(number, at, request(gpus, more.get("distributed", False))),
             *(same_everywhere, seconds, str(number), getattr(lab, user).own_teams[0].name, user),
             time_limit_s=more.get("time_limit_s"),
             interruptible=more.get("interruptible", False),
@@ -45,7 +57,8 @@ def simulated(lab, empty):
     policy = replace(snapshot.policy(), restart_cost_s=0)
     result = simulate(empty.nodes, Trace(tuple(trace), teams=empty.teams), policy, rules)
     return [
-        [(attempt.start_s, attempt.placement) for attempt in job.attempts] for job in result.jobs
+        [(attempt.start_s, attempt.placement, attempt.share) for attempt in job.attempts]
+        for job in result.jobs
     ]
 
 
@@ -76,9 +89,8 @@ def step(job, at, seconds, attempts, agents):
         return False
     state, workers = job.state, job.attempts.last().workers.all()
     if state == "starting":
-        attempts.append(
-            (at, tuple((worker.node.name, worker.claims.count()) for worker in workers))
-        )
+        placement = tuple((worker.node.name, worker.claims.count()) for worker in workers)
+        attempts.append((at, placement, workers[0].claims.first().share))
     for agent in (agents[worker.node.name] for worker in workers):
         agent.start(job) if state == "starting" else agent.end(
             job, cause="exit" if is_over else "stopped"

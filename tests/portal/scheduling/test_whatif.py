@@ -5,6 +5,7 @@ from django.utils import timezone
 
 from portal.jobs.models import Job
 from portal.people.models import Team
+from portal.scheduling import snapshot
 from portal.scheduling.whatif import changes, history, runner
 from portal.scheduling.whatif.models import Replay
 from tests.portal.monitoring.test_health import running
@@ -83,3 +84,19 @@ def test_older_jobs_are_left_out_and_a_cancelled_replay_does_not_run(past):
 )
 def test_a_change_that_means_nothing_is_refused(lab, change):
     assert lab.api(lab.admin).post("/api/v1/what-if/", change).status_code == 400
+
+
+def test_a_replay_takes_shares_from_history_and_keeps_their_lengths_apart(lab):
+    agent = lab.agent(gpus=1)
+    jobs = [lab.submit(gpus=0.5), lab.submit(shared_gpu_memory_gib=10), lab.submit()]
+    for together in (jobs[:2], jobs[2:]):
+        for job in together:
+            agent.start(job)
+        lab.wait(3600, step_s=3600)
+        for job in together:
+            agent.end(job)
+    lab.tick()
+    (row,) = replay(lab, policy="fifo")["result"]["teams"]
+    assert row["before"]["avg_wait_s"] == pytest.approx(3600 / 3, abs=30)
+    lengths = [run.workload for _, run in snapshot.current_history().kept()]
+    assert [workload == jobs[2].workload for workload in lengths] == [False, False, True]

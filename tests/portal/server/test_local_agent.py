@@ -46,6 +46,13 @@ def test_a_member_is_refused_with_the_cause_even_under_the_starters_unix_account
     assert lab.submit(lab.admin).state == "starting"
 
 
+def test_sharing_is_as_the_cluster_file_says_or_else_as_an_admin_left_it(lab):
+    text = b'[[nodes]]\nname="a"\ngpus=0\nsharing="never"'
+    local_agent.enrol(cluster_file.parse(text), "http://portal")
+    up("a", "b")
+    assert dict(Node.objects.values_list("name", "sharing")) == {"a": "never", "b": "team"}
+
+
 def test_a_members_job_waits_for_a_joined_node_while_the_local_one_is_free(lab):
     local(lab)
     lab.agent("far", gpus=1)
