@@ -132,13 +132,15 @@ def teams(data: Path) -> Rows:
 
 
 def speed(data: Path) -> Rows:
-    """One `decide`, in milliseconds."""
-    yield "Round", "6,212 GPUs, 10,000 queued", "Ten times that", "Ratio"
+    """One `decide`, in milliseconds of CPU."""
+    yield "Round", "6,212 GPUs, 10,000 queued", "With shares", "Ten times that", "Ratio"
     small, large = scale.measure(data, 1), scale.measure(data, 10)
+    shared = scale.measure(data, 1, shares=True)
     for name, seconds in small.items():
         yield (
             name,
             f"{seconds * 1e3:,.0f}",
+            f"{shared[name] * 1e3:,.0f}",
             f"{large[name] * 1e3:,.0f}",
             f"{large[name] / seconds:.1f}",
         )

@@ -16,6 +16,8 @@ from scheduler.speeds import Measurement, Profile, Speeds, Tier
 QUEUED = 10_000
 EVENTS = 30
 SIZES = {1: 70, 2: 10, 4: 10, 8: 8, 16: 2}
+SHARES = (100, 250, 320, 470, 650, 810)
+CPUS_AND_GIB = ((3, 6), (4, 24), (8, 32), (11, 46))  # for each GPU
 
 
 def inventory(data: Path, times: int) -> tuple[Node, ...]:
@@ -60,10 +62,22 @@ def jobs(nodes: tuple[Node, ...], times: int) -> Iterator[Job]:
         )
 
 
+def with_shares(stream: Iterator[Job]) -> Iterator[Job]:
+    """The jobs of one GPU name their CPUs and memory, and half of them ask for a share."""
+    dice, requests = random.Random(3), dict[Request, Request]()
+    for job in stream:
+        request = job.request
+        if request.least == 1:
+            (cpus, gib), share = dice.choice(CPUS_AND_GIB), dice.choice((0, dice.choice(SHARES)))
+            request = replace(request, cpus=cpus, memory_mib=gib * 1024, share=share)
+        request = replace(job, request=request).request
+        yield replace(job, request=requests.setdefault(request, request))
+
+
 def _timed(snapshot: Snapshot) -> tuple[Plan, float]:
-    began = time.perf_counter()
+    began = time.process_time()
     plan = decide(snapshot, Policy())
-    return plan, time.perf_counter() - began
+    return plan, time.process_time() - began
 
 
 def _obey(snapshot: Snapshot, plan: Plan) -> Snapshot:
@@ -86,10 +100,10 @@ def _settle(snapshot: Snapshot) -> Snapshot:
     return replace(snapshot, memory=plan.memory)
 
 
-def measure(data: Path, times: int) -> dict[str, float]:
-    """Seconds, with every job's reason. The first round finds all GPUs free and nothing indexed."""
+def measure(data: Path, times: int, shares: bool = False) -> dict[str, float]:
+    """CPU seconds, with every reason. The first round finds all GPUs free and nothing indexed."""
     nodes = inventory(data, times)
-    stream = jobs(nodes, times)
+    stream = with_shares(jobs(nodes, times)) if shares else jobs(nodes, times)
     teams = {f"t{n}": Team(1 + n % 3, 50, 600 if n % 5 == 0 else None) for n in range(30 * times)}
     snapshot = Snapshot(nodes, tuple(next(stream) for _ in range(QUEUED * times)), teams=teams)
     plan, first_s = _timed(snapshot)

@@ -117,13 +117,13 @@ def find(
 
     The `mix` decides only which fit is best, never whether there is one.
     """
+    if gpu_type and not ledger.may_hold(request, gpu_type, shape.gpus):
+        return None
     if mix and mix.says_nothing:
         mix = None
     if request.is_shared:
         kinds = [gpu_type] if gpu_type else types_for(request, Shape(1, 1), ledger.cluster)
         return cheapest(_on_one_node(request, 1, ledger, kind, within, mix) for kind in kinds)
-    if gpu_type and ledger.free_gpus[gpu_type] < shape.gpus:
-        return None
     each = shape.gpus // shape.nodes if gpu_type and shape.nodes and shape.even else 0
     if each and (ledger.with_at_least(gpu_type, each) & within).bit_count() < (shape.nodes or 0):
         return None

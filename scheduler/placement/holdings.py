@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from scheduler.changes import went_and_came
 from scheduler.gpu_shares import WHOLE_GPU
-from scheduler.model import Job, Run, Slots
+from scheduler.model import Job, Request, Run, Slots
 from scheduler.placement.cluster import ANY, Cluster
 from scheduler.placement.ledger import Ledger
 
@@ -51,6 +51,7 @@ class Holdings:
         self.of_team: dict[tuple[str, str], int] = defaultdict(int)  # by team and kind
         self.firm: dict[tuple[str, str], int] = defaultdict(int)
         self.resumable = self.shared = 0  # runs
+        self.requests: dict[Request, int] = {}  # how many runs made each
         self._runs: dict[Member, int] = defaultdict(int)
 
     def of(self, running: Sequence[Run]) -> "Holdings":
@@ -64,7 +65,7 @@ class Holdings:
         new.on_node, new._runs = self.on_node.copy(), self._runs.copy()
         new.gpus, new.growth = self.gpus.copy(), self.growth.copy()
         new.of_team, new.firm = self.of_team.copy(), self.firm.copy()
-        new.free = self.free.copy()
+        new.free, new.requests = self.free.copy(), self.requests.copy()
         for sign, runs in ((-1, went), (1, came)):
             for run in runs:
                 if not run.stopping:
@@ -89,6 +90,8 @@ class Holdings:
     def _add(self, run: Run, sign: int) -> None:
         job, member = run.job, (run.job.team, run.job.user)
         self._runs[member] += sign
+        if runs := self.requests.pop(job.request, 0) + sign:
+            self.requests[job.request] = runs
         self.gpus[member] += sign * run.thousandths
         self.shared += sign * job.request.is_shared
         if job.resumable:

@@ -2,8 +2,8 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import zip_longest
 
-from scheduler.gpu_shares import WHOLE_GPU
 from scheduler.model import Gpu, Request, Run, Slots, Snapshot
 from scheduler.placement.cluster import ANY, EVERYWHERE, Cluster, index
 from scheduler.placement.room import Room as Room
@@ -19,8 +19,9 @@ class Ledger:
         self.with_free = {kind: [0] * (cluster.widest + 1) for kind in cluster.types}
         # By type, the nodes with a shared GPU that is not full. The two above count whole GPUs.
         self.with_part = dict.fromkeys(cluster.types, 0)
-        # The same nodes by type, by the team that may join ("" for any), and by the gap's size.
-        self._with_gap: dict[tuple[str, str, int], int] = {}
+        # The same by type and the team that may join ("" for any): a mask for each size of gap,
+        # up to the largest that there is.
+        self._with_gap: dict[tuple[str, str], tuple[int, ...]] = {}
         self._idle = 0  # the nodes on which nothing is taken
         for room in rooms.values():
             self._count(room, 1)
@@ -78,11 +79,12 @@ class Ledger:
 
     def with_gaps_for(self, request: Request, gpu_type: str) -> Iterator[int]:
         """The nodes where the share may find room on a shared GPU, the smallest gaps first."""
-        seen, gaps = 0, self._with_gap
-        for size in range(request.share // GAP_STEP, WHOLE_GPU // GAP_STEP):
-            nodes = gaps.get((gpu_type, "", size), 0) | gaps.get((gpu_type, request.team, size), 0)
-            if nodes & ~seen:
-                yield nodes & ~seen
+        seen, least = 0, request.share // GAP_STEP
+        anyones = self._with_gap.get((gpu_type, ""), ())[least:]
+        teams = self._with_gap.get((gpu_type, request.team), ())[least:]
+        for ours, others in zip_longest(teams, anyones, fillvalue=0):
+            if nodes := (ours | others) & ~seen:
+                yield nodes
                 seen |= nodes
 
     def with_at_least(self, gpu_type: str, gpus: int) -> int:
@@ -102,7 +104,12 @@ class Ledger:
         """A quick test: if not, the request certainly finds too few GPUs of this type."""
         if gpus <= self.free_gpus[gpu_type]:
             return True
-        return bool(self.with_part[gpu_type]) and request.is_shared
+        if not (self.with_part[gpu_type] and request.is_shared):
+            return False
+        gaps, least = self._with_gap, request.share // GAP_STEP
+        if len(gaps.get((gpu_type, request.team), ())) > least:
+            return True
+        return len(gaps.get((gpu_type, ""), ())) > least
 
     def has_free_gpu(self) -> bool:
         """Whether any GPU, or any part of one, is free."""
@@ -157,7 +164,12 @@ class Ledger:
             for card in room.shared.values()
             if card.free
         }
-        for gap in gaps:
-            self._with_gap[gap] = self._with_gap.get(gap, 0) ^ bit
+        for kind, team, size in gaps:
+            masks = list(self._with_gap.get((kind, team), ()))
+            masks += [0] * (size + 1 - len(masks))
+            masks[size] ^= bit
+            while masks and not masks[-1]:
+                masks.pop()
+            self._with_gap[kind, team] = tuple(masks)
         for kind in {kind for kind, _, _ in gaps}:
             self.with_part[kind] ^= bit

@@ -5,6 +5,7 @@ and memory before they run out, and weighs a job by how few GPUs suit it.
 """
 
 import math
+from array import array
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
 from itertools import accumulate
@@ -19,21 +20,20 @@ from scheduler.placement.cluster import Cluster
 from scheduler.placement.room import Room
 
 MOST_NEEDS = 128  # the commonest count; the rest are too rare to matter
-ORDINARY_WEIGHT = 0.1  # a job of one GPU, with default CPUs and memory, is always expected
 FED_BONUS = 0.3  # for free GPUs that all have CPUs and memory left, not just the next one
+FED_SLACK = 1.3  # frugal jobs make up for hungry ones, so a small shortfall is none
+SMALL_FIRST = (
+    0.25  # a need's weight falls with this power of its size: small jobs fill what is left
+)
 GRAIN = 20  # thousandths of a GPU: losses closer than this are equal, and the tighter fit wins
 REMEMBERED = 20_000
-_ORDINARY = Request()
+ORDINARY = Request()  # one such job is always expected
 
 
-class Need(NamedTuple):
-    """What a job needs of one node. Requests with equal needs count together."""
-
-    gpus: int
-    cpus: int  # 0 for the default, as is the memory
-    memory_mib: int
-    amounts: tuple[int, ...]  # thousandths of a GPU on each kind of node; 0 where it cannot run
-    scarcity: float  # all GPUs, over those that suit it
+# What a job needs of one node, as a row of floats: its weight, GPUs, CPUs and memory (0 for the
+# default), then its thousandths of a GPU on each kind of node (0 where it cannot run there).
+# Requests with equal needs count together.
+Need = bytes
 
 
 class Free(NamedTuple):
@@ -71,7 +71,13 @@ class _Needs(dict[Request, Need | None]):
             return None
         suitable = sum(size for size, amount in zip(self._sizes, amounts, strict=True) if amount)
         cpus = 0 if request.cpus == ALL_CPUS else request.cpus or 0
-        return Need(gpus, cpus, request.memory_mib or 0, amounts, sum(self._sizes) / suitable)
+        weight = sum(self._sizes) / suitable / (max(amounts) / WHOLE_GPU) ** SMALL_FIRST
+        return array("d", (weight, gpus, cpus, request.memory_mib or 0, *amounts)).tobytes()
+
+    def suits_all(self, need: Need) -> bool:
+        return all(
+            each or not size for each, size in zip(array("d", need)[4:], self._sizes, strict=True)
+        )
 
     def _share(self, request: Request, kind: int) -> int:
         usable = (mask & kind for name, mask in self._cluster.suitable(request).items() if name)
@@ -94,7 +100,7 @@ class Mix:
     @cached_property
     def _jobs(self) -> dict[Need, int]:
         needs, jobs = _needs(self._cluster), dict[Need, int]()
-        for counts in self._counts:
+        for counts in (*self._counts, {ORDINARY: 1}):
             for request, number in counts.items():
                 if need := needs[request]:
                     jobs[need] = jobs.get(need, 0) + number
@@ -109,16 +115,16 @@ class Mix:
     @cached_property
     def says_nothing(self) -> bool:
         """Whether all jobs take whole GPUs of any kind. Then the tightest fit loses least."""
-        return self.counts_only_gpus and all(need.scarcity == 1 for need in self._jobs)
+        return self.counts_only_gpus and all(map(_needs(self._cluster).suits_all, self._jobs))
 
     @cached_property
-    def _weights(self) -> list[tuple[Need, float]]:
+    def _common(self) -> NDArray[np.float64]:
+        """A column for each of the commonest needs, weighted by its share of the jobs."""
         common = sorted(zip(self._jobs.values(), self._jobs, strict=True))[-MOST_NEEDS:]
-        total = sum(number for number, _ in common)
-        weights = [(need, number / total * need.scarcity) for number, need in common]
-        if ordinary := _needs(self._cluster)[_ORDINARY]:
-            weights.append((ordinary, ORDINARY_WEIGHT))
-        return weights
+        jobs, needs = zip(*common, strict=True)
+        table = np.frombuffer(b"".join(needs)).reshape(len(needs), -1).T.copy()
+        table[0] *= np.array(jobs) / sum(jobs)
+        return table
 
     def losses(
         self, request: Request, gpus: int, places: Sequence[tuple[Room, Gpu | None]]
@@ -138,7 +144,7 @@ class Mix:
     ) -> tuple[Free, Free]:
         whole = len(room.gpus) * WHOLE_GPU
         parts = [card.free for card in room.shared.values() if card.free]
-        kind, least = self._cluster.kind_of[room.node.name], room.least(_ORDINARY, 1)
+        kind, least = self._cluster.kind_of[room.node.name], room.least(ORDINARY, 1)
         before = Free(kind, (whole, *parts), room.cpus, room.memory_mib, *least)
         if gpu is None:
             whole -= gpus * WHOLE_GPU
@@ -154,18 +160,14 @@ class Mix:
     def _table(self, kind: int) -> NDArray[np.float64]:
         """A column for each need that this kind of node can meet."""
         if kind not in self._tables:
-            needs = [
-                (weight, need.amounts[kind], need.gpus, need.cpus, need.memory_mib)
-                for need, weight in self._weights
-                if need.amounts[kind]
-            ]
-            self._tables[kind] = np.array(needs, float).reshape(-1, 5).T.copy()
+            table = self._common[[0, 1, 2, 3, 4 + kind]]
+            self._tables[kind] = table[:, table[4] > 0]
         return self._tables[kind]
 
 
 def _worth(rooms: Sequence[Free], table: NDArray[np.float64]) -> list[float]:
     """The thousandths of a GPU in each room that a job drawn from the mix could use."""
-    weight, amount, gpus, cpus, memory_mib = table
+    weight, gpus, cpus, memory_mib, amount = table
     pieces = np.array([piece for room in rooms for piece in room.pieces], float)[:, None]
     firsts = list(accumulate([len(room.pieces) for room in rooms[:-1]], initial=0))
     usable = np.add.reduceat(pieces * (pieces >= amount), firsts)
@@ -177,10 +179,10 @@ def _worth(rooms: Sequence[Free], table: NDArray[np.float64]) -> list[float]:
         free[0] / np.where(cpus, cpus, free[2] * default),
         free[1] / np.where(memory_mib, memory_mib, free[3] * default),
     )
-    fed = np.minimum(jobs * amount / np.maximum(usable, 1), 1)
+    fed = np.minimum(jobs * (FED_SLACK * amount) / np.maximum(usable, 1), 1)
 
     # For a job of several GPUs, each one beyond its need counts as much as its whole need. So a
     # GPU is never worth less on an emptier node, and empty nodes are begun last.
     usable = np.maximum(usable - (gpus - 1) * WHOLE_GPU, 0) * gpus
     worth = usable * (jobs >= 1) * (1 + FED_BONUS * fed)
-    return [float(each) for each in (worth * weight).sum(axis=1)]
+    return list((worth * weight).sum(axis=1).tolist())

@@ -10,10 +10,8 @@ from scheduler.gpu_shares import WHOLE_GPU
 from scheduler.model import Gpu, Request
 from scheduler.placement.cluster import ANY
 from scheduler.placement.ledger import Ledger
-from scheduler.placement.mix import Mix
+from scheduler.placement.mix import ORDINARY, Mix
 from scheduler.placement.room import Room
-
-ORDINARY = Request()
 
 
 class Offer(NamedTuple):
@@ -85,6 +83,14 @@ def on_one_node(
     return _beside_gpus(request, ledger, within)
 
 
+def has_room_for_share(request: Request, ledger: Ledger, within: int) -> bool:
+    for kind in ledger.cluster.suitable(request):
+        if kind and ledger.may_hold(request, kind, 1):
+            for _ in _for_share(request, ledger, kind, within):
+                return True
+    return False
+
+
 def _for_share(request: Request, ledger: Ledger, gpu_type: str, within: int) -> Iterator[Offer]:
     """The shared GPUs that it can join. Only if there is none, the free ones."""
     suitable, can_join = ledger.cluster.suitable(request).get(gpu_type, 0), False
@@ -95,7 +101,9 @@ def _for_share(request: Request, ledger: Ledger, gpu_type: str, within: int) -> 
                     if gpu.type == gpu_type:
                         can_join = True
                         yield Offer(room, (gpu,), 1)
-    for offer in () if can_join else for_gpus(request, ledger, gpu_type, within, unlike=True):
+    if can_join or not ledger.free_gpus[gpu_type]:
+        return
+    for offer in for_gpus(request, ledger, gpu_type, within, unlike=True):
         yield Offer(offer.room, (min(offer.gpus, key=lambda gpu: gpu.memory_mib or 0),), 1)
 
 

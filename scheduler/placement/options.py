@@ -13,6 +13,7 @@ from scheduler.placement.cluster import EVERYWHERE, Cluster
 from scheduler.placement.fit import Fit, Shape, find, may_spread, scatter, shape_for, types_for
 from scheduler.placement.ledger import Ledger
 from scheduler.placement.mix import Mix
+from scheduler.placement.offers import has_room_for_share
 from scheduler.speeds import Speeds, Tier, price
 
 # Speeds closer than this count as equal, so that noise does not undo packing.
@@ -40,6 +41,7 @@ class Option(NamedTuple):
     penalty: float  # times slower than on the tightest tier that the cluster has for it
     is_tightest: bool
     is_exploring: bool = False  # its rate is optimistic, so that an untried type gets tried
+    packs_first: bool = False  # a share, whose guessed speed counts for less than packing
 
 
 class OptionFinder:
@@ -93,7 +95,10 @@ class OptionFinder:
             if len(self._shapes) > REMEMBERED:
                 for memo in (self._shapes, self._ways, self._options, self._typical, self.misfits):
                     memo.clear()
-            options = known[request] = sorted(self._list(request, speeds), key=rank)
+            options = sorted(self._list(request, speeds), key=rank)
+            if request.is_shared and not speeds.measured_types:
+                options = [option._replace(packs_first=True) for option in options]
+            known[request] = options
         return options
 
     def best_rate(self, request: Request, speeds: Speeds) -> float:
@@ -141,6 +146,8 @@ class OptionFinder:
 
     def has_room(self, request: Request, ledger: Ledger, within: int = EVERYWHERE) -> bool:
         """Whether the request fits in any way, however slow."""
+        if request.is_shared:
+            return has_room_for_share(request, ledger, within)
         ways = dict.fromkeys((way.shape, way.gpu_type) for way in self.ways(request))
         return any(find(request, shape, ledger, kind, within) for shape, kind in ways)
 
@@ -213,7 +220,8 @@ def chooses_type_for_good(job: Job) -> bool:
 
 def rank(option: Option) -> tuple[float, int, Tier, bool]:
     """The sort key of options. Those of equal rank differ only in how well they pack."""
-    return -option.rate, option.gpus, option.tier, option.shape.nodes is None
+    rate = 0.0 if option.packs_first else option.rate
+    return -rate, option.gpus, option.tier, option.shape.nodes is None
 
 
 def _step(speed: float) -> int:
