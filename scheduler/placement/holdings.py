@@ -36,7 +36,7 @@ def by_kind(cluster: Cluster, slots: Slots) -> list[tuple[str, int]]:
 
 
 class Holdings:
-    """GPUs are counted in thousandths. Stopping runs are only in `on_node`.
+    """GPUs are counted in thousandths. Stopping runs are only in `runs` and `on_node`.
 
     Threads share it, so it never changes.
     """
@@ -44,6 +44,8 @@ class Holdings:
     def __init__(self, cluster: Cluster, short_s: float) -> None:
         self.cluster, self.short_s = cluster, short_s
         self._running: tuple[Run, ...] = ()
+        self.runs: dict[int, Run] = {}  # by job, in the snapshot's order
+        self.stopping = 0  # runs
         self.free = Ledger.without(cluster)
         self.on_node: dict[str, Mapping[int, Run]] = {}  # only nodes in use
         self.gpus: dict[Member, int] = defaultdict(int)  # only those who run a job
@@ -57,9 +59,13 @@ class Holdings:
     def of(self, running: Sequence[Run]) -> "Holdings":
         if running is self._running:
             return self
-        went, came = went_and_came(self._running, running)
         new = object.__new__(Holdings)
         vars(new).update(vars(self), _running=tuple(running))
+        went, came = went_and_came(self._running, running)
+        if not went and new._running[: len(self._running)] == self._running:
+            new.runs = self.runs | {run.job.id: run for run in came} if came else self.runs
+        else:
+            new.runs = {run.job.id: run for run in running}
         if not went and not came:
             return new
         new.on_node, new._runs = self.on_node.copy(), self._runs.copy()
@@ -68,6 +74,7 @@ class Holdings:
         new.free, new.requests = self.free.copy(), self.requests.copy()
         for sign, runs in ((-1, went), (1, came)):
             for run in runs:
+                new.stopping += sign * run.stopping
                 if not run.stopping:
                     new._add(run, sign)
         new._file_by_node(went, came)

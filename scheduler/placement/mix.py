@@ -43,7 +43,7 @@ class Free(NamedTuple):
     pieces: tuple[int, ...]  # in thousandths: the whole GPUs together, then each shared one
     cpus: int
     memory_mib: int
-    cpus_for_a_gpu: int  # the least that an ordinary job starts with
+    cpus_for_a_gpu: int  # an ordinary job's default, of which it needs half
     memory_for_a_gpu_mib: int
 
 
@@ -144,7 +144,7 @@ class Mix:
     ) -> tuple[Free, Free]:
         whole = len(room.gpus) * WHOLE_GPU
         parts = [card.free for card in room.shared.values() if card.free]
-        kind, least = self._cluster.kind_of[room.node.name], room.least(ORDINARY, 1)
+        kind, least = self._cluster.kind_of[room.node.name], room.share(1)
         before = Free(kind, (whole, *parts), room.cpus, room.memory_mib, *least)
         if gpu is None:
             whole -= gpus * WHOLE_GPU
@@ -174,7 +174,7 @@ def _worth(rooms: Sequence[Free], table: NDArray[np.float64]) -> list[float]:
 
     # For how many such jobs the CPUs and memory are enough.
     free = np.array([room[2:] for room in rooms], float).T[:, :, None]
-    default = amount / WHOLE_GPU
+    default = amount / WHOLE_GPU / 2
     jobs = np.minimum(
         free[0] / np.where(cpus, cpus, free[2] * default),
         free[1] / np.where(memory_mib, memory_mib, free[3] * default),

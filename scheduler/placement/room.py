@@ -82,6 +82,8 @@ class Room:
         """
         if request.cpus == ALL_CPUS:
             return self._whole(request)
+        if request.cpus is not None and request.memory_mib is not None:
+            return request.cpus, request.memory_mib
         cpus, memory_mib = self._default(request, gpus)
         return (
             max(LEAST_CPUS, cpus // 2) if request.cpus is None else request.cpus,
@@ -94,6 +96,8 @@ class Room:
         """The CPUs and memory that the request gets here."""
         if request.cpus == ALL_CPUS:
             return self._whole(request)
+        if request.cpus is not None and request.memory_mib is not None:
+            return request.cpus, request.memory_mib
         cpus, memory_mib = self._default(request, gpus)
         return (
             min(cpus, self.cpus) if request.cpus is None else request.cpus,
