@@ -32,7 +32,12 @@ class AgentSocket(Socket):
         if batcher.is_behind:
             return await self._put_off()
         secret = secret_tokens.bearer(self.header("authorization"))
-        self._session = session = await batcher.run(backends.connect, secret) if secret else None
+        try:
+            session = await batcher.run(backends.connect, secret) if secret else None
+        except DatabaseError as error:
+            logger.warning("Could not let an agent in: %s", error)
+            return await self._put_off()
+        self._session = session
         if session is None:
             return await self.close()
         await self.accept()
@@ -62,7 +67,10 @@ class AgentSocket(Socket):
         await super().disconnect(code)
         if self._session:
             batcher.sessions.discard(self._session)
-            await batcher.run(self._session.close)
+            try:
+                await batcher.run(self._session.close)
+            except DatabaseError as error:  # the node counts as silent soon anyway
+                logger.warning("Could not note that an agent has left: %s", error)
 
     async def _push(self, session: backends.Session) -> None:
         topic = bus.node_topic(session.node_id) if session.node_id else bus.ANY_NODE

@@ -1,10 +1,11 @@
 """Secrets that prove who is asking: API tokens, sign-in links and invitations."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from datetime import datetime, timedelta
 
 from django.contrib.auth.tokens import PasswordResetTokenGenerator
-from django.db import transaction
+from django.db import OperationalError, transaction
 from django.db.models import F, QuerySet
 from django.urls import reverse
 from django.utils import timezone
@@ -80,7 +81,8 @@ def admit(secret: str, needs: Scope) -> Token:
         raise PermissionDenied(f"This token lacks the scope {needs}.")
     now = timezone.now()
     if token.last_used_at is None or now - token.last_used_at > NOTE_USE_EVERY:
-        Token.objects.filter(pk=token.pk).update(last_used_at=now)
+        with suppress(OperationalError):  # a database on a full disk can still be read
+            Token.objects.filter(pk=token.pk).update(last_used_at=now)
     user = token.user
     everything = {Scope.READ, Scope.WRITE, *([Scope.ADMIN] if user.is_admin else [])}
     user.behind_limited_token = bool(token.expires_at or everything - set(token.scopes))

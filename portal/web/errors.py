@@ -1,11 +1,9 @@
 """Error pages, each with a way back."""
 
-import errno
 import sys
 from urllib.parse import unquote, urlsplit
 
 from django.contrib import messages
-from django.db import InterfaceError, OperationalError
 from django.http import (
     HttpRequest,
     HttpResponse,
@@ -18,6 +16,7 @@ from django.template.loader import render_to_string
 from django.utils.http import url_has_allowed_host_and_scheme
 from django.views.defaults import server_error
 
+from portal.core import outages
 from portal.serving.request_limits import View
 from portal.web.forms import duplicates, expired_session, return_links, signature
 
@@ -78,12 +77,8 @@ def explain_wrong_method(view: View) -> View:
 
 def failed(request: HttpRequest) -> HttpResponse:
     """A passing failure gets a 503, which clients retry. They give up on a 500."""
-    error = sys.exception()
-    if isinstance(error, OperationalError | InterfaceError):
-        cause = "The portal's database does not answer."
-    elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        cause = "The portal's disk is full."
-    else:
+    cause = outages.cause_of(sys.exception())
+    if cause is None:
         return server_error(request)
     headers = {"Retry-After": RETRY_AFTER_S}
     if request.path.startswith("/api/"):

@@ -1,5 +1,7 @@
 """A tick whose connection PostgreSQL really ends. On SQLite the lock is a file, never lost."""
 
+import socket
+
 import psycopg
 import pytest
 from django.db import Error, connection
@@ -58,3 +60,15 @@ def test_the_holder_gets_no_other_connection_whatever_errors_it_swallows(lab):
             connection.close()
     with lock.tick_lock() as held:
         assert held
+
+
+def test_both_ends_give_up_a_silent_connection_and_so_its_locks_within_half_a_minute(lab):
+    """Each is asked for what its kernel has, which by default waits for two hours."""
+    with lock.tick_lock(), connection.cursor() as cursor:
+        names = "keepalives_idle", "keepalives_interval", "keepalives_count", "user_timeout"
+        theirs = [int(cursor.execute(f"SHOW tcp_{name}").fetchone()[0]) for name in names]
+        with socket.fromfd(connection.connection.fileno(), socket.AF_INET, 0) as end:
+            options = "TCP_KEEPIDLE", "TCP_KEEPINTVL", "TCP_KEEPCNT", "TCP_USER_TIMEOUT"
+            ours = [end.getsockopt(socket.IPPROTO_TCP, getattr(socket, name)) for name in options]
+    for idle_s, interval_s, count, unacknowledged_ms in (theirs, ours):
+        assert (idle_s + count * interval_s, unacknowledged_ms) == (30, 30_000)
