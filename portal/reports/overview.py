@@ -283,7 +283,7 @@ def build() -> Overview:
     is_paused, rooms = bool(SchedulerOptions.current().paused_at), Ledger.free(state).rooms
     found = fragmentation.measure(state, snapshot.policy(), is_paused, _passed_over(state))
     holders, speeds, reserved = holders_by_gpu(), server_speeds(), reserved_gpus(state.windows)
-    stranded, views = {**found.stranded}, []
+    stranded, views = {**found.stranded, **found.slivers}, []
     for node in nodes:
         room = rooms.get(node.name)
         free = (room.cpus, room.memory_mib) if room else (0, 0)

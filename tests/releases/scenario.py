@@ -44,6 +44,8 @@ def assert_whole(site):
     for job in (trained, trained.rerun().wait()):
         assert (job.state, job.data["team"], text(job)) == ("succeeded", "vision", "trained\n")
         assert files_of(job) == {"model.pt": "weights\n"}
+        (slot,) = job.data["attempts"][0]["placement"]
+        assert len(slot["gpus"]) * slot["gpu_share"] == job.data["spec"]["gpus"] > 0
     assert (failed.exit_code, text(failed)) == (3, "last words\n")
     assert [text(task) for task in client.job(SWEEP).tasks()] == ["1\n", "2\n"]
     assert {row["job"] for row in client.usage()} >= {str(SNAPSHOT), str(FAILED)}

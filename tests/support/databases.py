@@ -47,6 +47,7 @@ def postgresql_template(server):
 @cache
 def _name():
     files = [ROOT / "requirements.lock", *sorted(ROOT.glob("portal/**/migrations/*.py"))]
+    files.append(ROOT / "portal/jobs/claim_guard.py")  # a migration installs it
     return "migrated_" + hashlib.sha256(b"".join(f.read_bytes() for f in files)).hexdigest()[:16]
 
 

@@ -119,7 +119,7 @@ def test_a_site_moves_to_postgresql_and_back_with_all_it_has(another, database):
     )
     first.client().set_secret("KEY", "k-1")
     fields = {"snapshot": first.client().snapshot(first.folder / "code"), "outputs": ["result"]}
-    fields["secrets"] = ["KEY"]
+    fields |= {"secrets": ["KEY"], "gpus": 0.25}
     job = first.client().submit("bash run.sh", env={"WORD": '\\N\t"é🙂'}, name="a\\b", **fields)
     before = job.wait().data
     first.rest("PATCH", "teams/default/", "admin", json={"weight": 1 / 3})

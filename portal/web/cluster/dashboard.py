@@ -16,6 +16,7 @@ from scheduler import wording
 from scheduler.gpu_shares import as_gpus
 
 SHOWN_JOBS, SHOWN_ROWS = 3, 6
+OF_SHARING = ("too_small", "other_team", "not_shared")  # causes shown only when they apply
 EXPLANATIONS = {
     "paused": "A waiting job would fit, but scheduling is paused.",
     "policy_order": "A waiting job would fit, but the policy makes it wait.",
@@ -63,6 +64,10 @@ def fragmentation(request: SignedIn) -> HttpResponse:
         for gpu in node.gpus:
             if gpu.stranded:
                 groups[gpu.stranded.cause][node.name, gpu.stranded.job].append(gpu)
+    for cause, group in groups.items():  # the largest first, so that slivers hide no whole GPUs
+        groups[cause] = dict(
+            sorted(group.items(), key=lambda row: -sum(gpu.free_share for gpu in row[1]))
+        )
     jobs = Job.objects.defer("stored_payload").in_bulk(
         {job for group in groups.values() for _, job in list(group)[:SHOWN_ROWS]}
     )
@@ -77,6 +82,7 @@ def fragmentation(request: SignedIn) -> HttpResponse:
             ],
         }
         for cause, count in cluster.stranded.items()
+        if groups[cause] or cause not in OF_SHARING
     ]
     context = {"causes": causes, "in_slivers": sum(cluster.in_slivers.values())}
     return render(
