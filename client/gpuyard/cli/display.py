@@ -76,7 +76,8 @@ def _gpu_use(job: Job) -> list[tuple[str, object]]:
         used.append(f"at most {peak / 1024:.1f} GiB of GPU memory")
     rows.append(("Efficiency", ", ".join(used) or None))
     if less := found.get("suggested_share"):
-        flags = f"--gpus {less['gpus']}, or --shared-gpu-memory {less['shared_gpu_memory_gib']}G"
+        flags = f"--shared-gpu-memory {less['shared_gpu_memory_gib']}G"
+        flags += f", or --gpus {less['gpus']} on GPUs of this size"
         rows.append(("Next time", f"A share would have done: {flags}"))
     return rows
 
