@@ -15,6 +15,7 @@ from portal.backends import base as backends
 from portal.backends.base import Queued, Start
 from portal.cluster import queries as inventory
 from portal.cluster.models import Node
+from portal.core import outages
 from portal.core.prepared import insert_all, prepared
 from portal.jobs import former_members
 from portal.jobs.models import PLACED, Attempt, Job, State, Worker
@@ -172,8 +173,10 @@ def _start(batch: list[Placement], nodes: dict[str, Node], state: Snapshot, now:
     try:
         with transaction.atomic():
             _store_starts(batch, nodes, state, now)
-    except Exception:
+    except Exception as error:
         lock.raise_if_lost()
+        if outages.is_the_databases_own(error):  # so no job is parked for it
+            raise
         if len(batch) == 1:
             logger.exception("Could not start job %s", batch[0].job)
             return _park([batch[0].job], now)

@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 from django.conf import settings
 from django.db import transaction
 from django.db.models import Q, QuerySet
+from django.utils import timezone
 
 from agents.protocol import messages
 from portal.backends import base as backends
@@ -151,9 +152,10 @@ class _Settlement:
         return (self.now - since).total_seconds() > allowed_s
 
     def _release(self, worker: Worker, at: datetime) -> None:
-        change(worker, released_at=min(max(at, self.attempt.placed_at), self.now))
+        now = timezone.now()  # a tick that was held up also sees ends from after it began
+        change(worker, released_at=min(max(at, self.attempt.placed_at), now))
         held = {"worker": worker.pk, "ended_at": None}
-        update(GpuClaim, held, ended_at=worker.released_at, closed_at=self.now)
+        update(GpuClaim, held, ended_at=worker.released_at, closed_at=now)
 
     def _abandon(self, worker: Worker) -> None:
         """Stop charging, but hand its GPUs to nobody until its agent says that it is gone."""
