@@ -30,3 +30,9 @@ def main() -> None:
         Commands(sys.argv).execute()
     except ImproperlyConfigured as error:
         sys.exit(f"gpuyard-server: {error}")
+    except Exception as error:
+        from portal.core import outages
+
+        if (cause := outages.cause_of(error)) in (outages.NO_ROOM, outages.NO_ROOM_IN_DATABASE):
+            sys.exit(f"gpuyard-server: {cause} Make room, and try again. ({error})")
+        raise
