@@ -30,6 +30,7 @@ from scheduler.model import (
 from scheduler.placement.cluster import ANY, EVERYWHERE, index
 from scheduler.placement.fit import cheapest
 from scheduler.placement.holdings import holdings
+from scheduler.placement.mix import Mix
 from scheduler.placement.options import Option, option_finder, rank
 
 PREEMPTING = "preempting"
@@ -48,7 +49,8 @@ class Draft:
         self.cluster = index(snapshot.nodes)
         self.finder = option_finder(self.cluster, self.uses("speeds"), policy.delay != "blind")
         self.lengths = Lengths(self.finder, self.now, snapshot.history)
-        self.runs = {run.job.id: run for run in snapshot.running}
+        self.holdings = holdings(self.cluster, snapshot.running, policy.short_s)
+        self.runs = self.holdings.runs.copy()
         self.queued = {job.id: job for job in snapshot.queue}
         self.placed: dict[int, Slots] = {}
         self.lifted: dict[int, str] = {}  # why, as in "Preempted {why} job 7."
@@ -61,12 +63,12 @@ class Draft:
         self.wake_at: float | None = None
         self.solver_runs = self.solver_fallbacks = 0
 
-        leaving = [run for run in snapshot.running if run.stopping]
-        self.holdings = holdings(self.cluster, snapshot.running, policy.short_s)
+        leaving = [r for r in snapshot.running if r.stopping] if self.holdings.stopping else []
         self.free = self.holdings.free.copy()
         self._all_answer = self.holdings.on_node.keys() <= self.free.rooms.keys()
         self.caps = Quotas(snapshot)
         self.shares = Shares(snapshot, policy, self.cluster)
+        self.mix = Mix(self.cluster, self.holdings.requests, self.shares.requests)
         self.guarantees = Guarantees(snapshot, policy, self.cluster)
         self.windows = BookingWindows(snapshot, policy.min_run_s)
         for window in self.windows.all:
@@ -180,7 +182,7 @@ class Draft:
     def _first_fit(
         self, job: Job, options: Iterable[Option], within: int
     ) -> tuple[Option, Slots] | None:
-        """The first option that fits. Among options of equal rank, the tightest fit."""
+        """The first option that fits. Among options of equal rank, the best packed."""
         request = job.request
         possible = (
             option
@@ -190,7 +192,8 @@ class Draft:
         )
         for _, equals in groupby(possible, key=rank):
             tried = [
-                (option, self.finder.fit(request, option, self.free, within)) for option in equals
+                (option, self.finder.fit(request, option, self.free, within, self.mix))
+                for option in equals
             ]
             if self.caps.by_type or request.is_shared:
                 tried = [(o, f) for o, f in tried if f and self.permits_on(job, f.slots(request))]

@@ -29,8 +29,10 @@ class Quotas:
         self.in_force = bool(self._caps)
         self.by_type = any(kind for _, kind in self._caps)
         self._cluster = index(snapshot.nodes) if self.by_type else None
-        for run in snapshot.running if self.in_force else ():
-            self.add(run.job, run.slots, 1)
+        capped = {name for (_, name), _ in self._caps}
+        for run in snapshot.running if capped else ():
+            if run.job.team in capped or run.job.user in capped:  # no other count is ever read
+                self.add(run.job, run.slots, 1)
 
     def _note(self, holder: _Holder, cap: int | None, limits: Team | User) -> None:
         self._caps.update({(holder, kind): n * WHOLE_GPU for kind, n in limits.max_by_type.items()})

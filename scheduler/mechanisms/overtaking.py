@@ -59,7 +59,7 @@ def _start_each(
     def first_of(member: Member) -> Job | None:
         return next(in_order([member]), None)
 
-    members = list(shares.waiting)
+    members = [member for member, jobs in shares.waiting.items() if any(map(may_pass, jobs))]
     while members := [
         member
         for member in filter(is_below_share, members)
