@@ -51,6 +51,7 @@ class Draft:
         self.lengths = Lengths(self.finder, self.now, snapshot.history)
         self.holdings = holdings(self.cluster, snapshot.running, policy.short_s)
         self.runs = self.holdings.runs.copy()
+        self.finder.forget_ended(self.runs)
         self.queued = {job.id: job for job in snapshot.queue}
         self.placed: dict[int, Slots] = {}
         self.lifted: dict[int, str] = {}  # why, as in "Preempted {why} job 7."
