@@ -14,8 +14,9 @@ from agents.protocol.curve_file import curves_key, worker_key
 from agents.protocol.slurm import BridgeDesired, BridgeReport, JobReport, SlurmAssignment
 from agents.protocol.worker import EXITS, GPU_MEMORY_MESSAGES
 from portal.backends.agent.log_intake import store_chunk
-from portal.backends.agent.session import CLOCK_TOLERANCE_S, REREAD_AFTER_S
+from portal.backends.agent.session import REREAD_AFTER_S
 from portal.backends.base import Session, SupersededError
+from portal.backends.peer_clock import PeerClock
 from portal.backends.slurm import assignments, bridges
 from portal.backends.slurm.models import Bridge, Handover
 from portal.backends.slurm.progress import ProgressReader
@@ -41,7 +42,7 @@ class BridgeSession(Session):
             self._bridge = self._bridge.filter(epoch=Bridge.objects.get(pk=bridge.pk).epoch)
             bridge.nodes.update(connected_at=None)
         self._id, self._sequence, self._problem = bridge.pk, 0, bridge.problem
-        self.peer = bridge.peer
+        self.peer, self._clock = bridge.peer, PeerClock()
         self._attempts: dict[str, int] = {}  # those not ended, by their first workers' keys
         self._keys: set[str] = set()  # of all of their workers
         self._facts: dict[str, object] = {}  # what each one's assignment depends on
@@ -56,6 +57,7 @@ class BridgeSession(Session):
 
     def receive(self, report: BridgeReport) -> BridgeDesired:
         self._sequence = report.sequence
+        self._clock.hear(report.sent_at)
         if time.monotonic() - self._read_at > REREAD_AFTER_S:
             self._reread()
         logs = [chunk for chunk in report.logs if worker_key(chunk.key) in self._keys]
@@ -92,7 +94,7 @@ class BridgeSession(Session):
                 bridge.nodes.update(connected_at=None)
 
     def _store(self, report: BridgeReport, news: list[JobReport], is_heartbeat: bool) -> None:
-        skew_s, now = time.time() - report.sent_at, timezone.now()
+        now = timezone.now()
         with transaction.atomic():
             bridge = self._bridge.select_for_update(no_key=True).first()
             if bridge is None:
@@ -104,9 +106,7 @@ class BridgeSession(Session):
             if report.nodes:
                 bridges.record_nodes(bridge, report.nodes)
             for job in news:
-                _store_job(
-                    self._attempts[job.key], job, skew_s if abs(skew_s) > CLOCK_TOLERANCE_S else 0
-                )
+                _store_job(self._attempts[job.key], job, self._clock.shift_s)
             connected_at = bridge.connected_at or (None if report.has_more_nodes else now)
             self._bridge.update(connected_at=connected_at, last_seen_at=now, problem=report.problem)
             if is_heartbeat and not report.problem:  # what the bridge cannot see falls silent
