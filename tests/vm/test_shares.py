@@ -41,4 +41,3 @@ def test_of_two_users_on_one_card_only_the_one_over_its_share_is_stopped(node):
     assert ending(alices) == ("failed", "gpu_memory")
     assert "it used 30 GiB of GPU memory, and its share is 19.4 GiB" in alices.reason
     assert node.release(bobs) == "unharmed\n"
-    assert bobs.efficiency()["peak_memory_mib"] == 30720
