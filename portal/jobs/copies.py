@@ -8,7 +8,7 @@ from typing import Any
 from rest_framework.serializers import ValidationError
 
 from gpuyard.printable import one_line
-from portal.jobs import access, services, sweeps, variables
+from portal.jobs import access, gpu_shares, services, sweeps, variables
 from portal.jobs.environment import defaults
 from portal.jobs.fields import FIELDS
 from portal.jobs.models import OWN, Job
@@ -23,8 +23,6 @@ _REPLACES = {
     "command": ("script", "args", "sbatch"),
     "script": ("command",),
     "snapshot": ("workdir",),
-    "gpus": ("shared_gpu_memory_gib",),
-    "shared_gpu_memory_gib": ("gpus",),
 }
 _NEEDS = {"resumable": ("interruptible",), "signal": ("signal_lead_s", "signal_target")}
 _CHECKED_LATER = {"script": str, "origin": dict}  # the check refuses any other type
@@ -82,8 +80,8 @@ def as_changes(data: object) -> Mapping[str, Any]:
 
 def with_changes(spec: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """Null takes a value away. A field that only went with one that is replaced goes too."""
-    given = {field for field, value in changes.items() if value or (field, value) == ("gpus", 0)}
-    gone = {name for field in given for name in _REPLACES.get(field, ())}
+    spec = gpu_shares.without_replaced(spec, changes)
+    gone = {name for field, names in _REPLACES.items() if changes.get(field) for name in names}
     gone |= {name for field, names in _NEEDS.items() if not changes.get(field, 1) for name in names}
     found = {name: value for name, value in spec.items() if name not in gone}
     for name, value in changes.items():

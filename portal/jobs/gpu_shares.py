@@ -23,6 +23,12 @@ def fill_in(values: dict[str, Any]) -> None:
         values.setdefault("gpus", 1)
 
 
+def without_replaced(spec: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A new number of GPUs takes the place of an amount of memory, and the other way round."""
+    gone = "gpus" if changes.get(_BY_MEMORY) else _BY_MEMORY * (changes.get("gpus") is not None)
+    return {name: value for name, value in spec.items() if name != gone}
+
+
 def is_asked(values: Mapping[str, Any]) -> bool:
     return isinstance(values.get("gpus"), float) or bool(values.get(_BY_MEMORY))
 

@@ -9,7 +9,7 @@ from rest_framework import serializers
 from rest_framework.serializers import ValidationError
 
 from portal.core.validation import NameField, StrictSerializer, refuse_unknown, validate_one_line
-from portal.jobs import copies, services, submission, variables
+from portal.jobs import copies, gpu_shares, services, submission, variables
 from portal.jobs.field_types import MAX_ITEMS, Scalar, Text, check_variable
 from portal.jobs.fields import FIELDS
 from portal.jobs.models import Job, Template
@@ -158,7 +158,7 @@ def submit(
     user: User, template: Template, values: dict[str, str], changes: dict[str, Any], key: str = ""
 ) -> Job:
     """`changes` are fields that override the template's. `values` may fill a withheld variable."""
-    spec = to_run(user, template)
+    spec = gpu_shares.without_replaced(to_run(user, template), changes)
     env = spec.get("env") or {}
     withheld = [name for name, value in env.items() if value is None]
     refuse_unknown(

@@ -129,6 +129,14 @@ def test_an_edit_replaces_one_kind_of_share_by_another_and_keeps_its_place_if_sm
     assert edits.check_changes(lab.submit(held=True, gpus=2), {MEMORY: 10}).keeps_place
 
 
+def test_a_run_of_a_template_that_asks_for_a_whole_gpu_does_not_share(lab):
+    lab.agent()
+    api = lab.api()
+    saved = api.post("/api/v1/templates/", {"name": "t", "spec": {"command": "x", MEMORY: 10}})
+    run = api.post(f"/api/v1/templates/{saved.json()['id']}/submit/", {"changes": {"gpus": 1}})
+    assert run.json()["spec"][MEMORY] is None
+
+
 def test_the_limit_on_interactive_gpus_counts_a_share_as_its_size(lab):
     lab.agent()
     limits = {"max_interactive_gpus": 1, "max_interactive_jobs": None}
