@@ -1,91 +1,81 @@
 """The guarantees, judged by the jobs' ledger and not by the portal's own records. Pure."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
-from typing import TypeVar
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
-from benchmarks.chaos import workload
+from benchmarks.chaos import change_checks, gpu_checks, workload
+from benchmarks.chaos.evidence import Ending, Evidence, grouped
 from benchmarks.chaos.ledger import Run
 from benchmarks.chaos.workload import JobSpec
-
-K = TypeVar("K")
-
-
-@dataclass(frozen=True)
-class Ending:
-    """What the portal shows of a job."""
-
-    name: str
-    state: str
-    exit_code: int | None
-    outcomes: Sequence[str | None]  # of its attempts
-
-
-@dataclass(frozen=True)
-class Evidence:
-    specs: Mapping[str, JobSpec]
-    acknowledged: Mapping[str, int]  # each name's job id
-    endings: Mapping[int, Ending]
-    runs: Sequence[Run]
-    log_of: Callable[[Run], bytes]
-    left_over: Sequence[str] = ()
 
 
 def violations(evidence: Evidence) -> dict[str, list[str]]:
     return {
         "acknowledged jobs lost": list(_lost_jobs(evidence)),
-        "attempts started twice": list(_started_twice(evidence)),
-        "GPUs shared": list(_shared_gpus(evidence.runs)),
-        "caps exceeded": [
-            f"{holder} held {most} GPUs, over a cap of {cap}"
-            for holder, (most, cap) in peaks(evidence).items()
-            if most > cap
+        "continuations that spent a retry": [
+            f"job {job} is {ending}: {evidence.specs[ending.name]}"
+            for job, ending in evidence.endings.items()
+            if _was_denied_a_retry(evidence.specs[ending.name], ending)
         ],
+        "attempts started twice": list(_started_twice(evidence)),
+        **gpu_checks.violations(evidence),
+        **change_checks.violations(evidence),
         "logs with bytes lost": [found for r in evidence.runs if (found := _bad_log(evidence, r))],
         "processes left over": list(evidence.left_over),
     }
 
 
-def peaks(evidence: Evidence) -> dict[str, tuple[int, int]]:
-    """The most GPUs that each capped user and team held at once, and the cap."""
-    found = {}
-    for holder, cap in (workload.USER_CAPS | workload.TEAM_CAPS).items():
-        changes = []
-        for run in evidence.runs:
-            user = evidence.specs[run.name].user
-            if holder in (user, workload.TEAM_OF[user]):
-                changes += [(run.first, len(run.gpus)), (run.last + 1, -len(run.gpus))]
-        held = most = 0
-        for _, change in sorted(changes):
-            held += change
-            most = max(most, held)
-        found[holder] = most, cap
-    return found
-
-
 def _lost_jobs(evidence: Evidence) -> Iterator[str]:
-    runs = _grouped(evidence.runs, lambda run: [run.job])
+    runs = grouped(evidence.runs, lambda run: [run.job])
     for name, job in evidence.acknowledged.items():
-        ending = evidence.endings.get(job)
+        ending, spec = evidence.endings.get(job), evidence.specs[name]
         if ending is None or ending.name != name:
             yield f"job {job} is gone"
-        elif not _is_as_specified(evidence.specs[name], ending, runs[job]):
-            yield f"job {job} is {ending}, after {len(runs[job])} runs: {evidence.specs[name]}"
+        elif not (_is_as_specified(spec, ending, runs[job]) or _was_denied_a_retry(spec, ending)):
+            yield f"job {job} is {ending}, after {len(runs[job])} runs: {spec}"
 
 
 def _is_as_specified(spec: JobSpec, ending: Ending, runs: Sequence[Run]) -> bool:
     """No fault of the run may cost a job an attempt."""
     if ending.state == "cancelled":
         return spec.cancel_after_s is not None
-    spent = [o for o in ending.outcomes if not (o == "preempted" and spec.interruptible)]
-    last = [run for run in runs if run.attempt == len(ending.outcomes)]
-    if spec.failures > spec.retries:
-        has_failed = (ending.state, ending.exit_code) == ("failed", workload.FAILURE_CODE)
-        return has_failed and bool(last) and spent == ["failed"] * (spec.retries + 1)
-    is_done = ending.state == "succeeded" and sum(run.is_done for run in last) == spec.nodes
-    return is_done and spent == ["failed"] * spec.failures + ["succeeded"]
+    outcomes = ending.outcomes
+    for number, outcome in enumerate(outcomes, 1):
+        is_last = number == len(outcomes)
+        if outcome not in _may_end(spec, ending, number) or (
+            _is_over(spec, outcomes[:number]) != is_last
+        ):
+            return False
+    last = [run for run in runs if run.attempt == len(outcomes)]
+    if not last:
+        return False
+    if outcomes[-1] == "succeeded":
+        nodes = spec.shapes[last[0].edition].nodes
+        return ending.state == "succeeded" and sum(run.is_done for run in last) == nodes
+    has_its_code = outcomes[-1] == "timed_out" or ending.exit_code == workload.FAILURE_CODE
+    return ending.state == "failed" and has_its_code
+
+
+def _may_end(spec: JobSpec, ending: Ending, attempt: int) -> set[str]:
+    """On a starved machine any attempt can meet its time limit, but only by lasting that long."""
+    found = {"preempted"} if spec.interruptible else set()
+    if spec.continuations and ending.lasted_s[attempt - 1] >= workload.TIME_LIMIT_S:
+        found.add("timed_out")
+    if attempt > spec.overruns:
+        found.add("failed" if attempt <= spec.overruns + spec.failures else "succeeded")
+    return found
+
+
+def _is_over(spec: JobSpec, outcomes: Sequence[str | None]) -> bool:
+    had = Counter(outcomes)
+    is_spent = had["failed"] > spec.retries or had["timed_out"] > spec.continuations
+    return is_spent or had["succeeded"] > 0
+
+
+def _was_denied_a_retry(spec: JobSpec, ending: Ending) -> bool:
+    """It has failed for good with a retry left, after a continuation."""
+    has_failed = ending.state == "failed" and list(ending.outcomes[-1:]) == ["failed"]
+    return has_failed and "timed_out" in ending.outcomes and not _is_over(spec, ending.outcomes)
 
 
 def _started_twice(evidence: Evidence) -> Iterator[str]:
@@ -98,17 +88,10 @@ def _started_twice(evidence: Evidence) -> Iterator[str]:
             yield f"{run} started {run.starts} times"
         elif shown is None or run.attempt > len(shown.outcomes):
             yield f"{run} ran, and the portal does not show it"
-    for runs in _grouped(evidence.runs, lambda run: [run.job]).values():
+    for runs in grouped(evidence.runs, lambda run: [run.job]).values():
         for run in runs:
             if any(other.attempt < run.attempt and other.last > run.first for other in runs):
                 yield f"{run} began while an earlier attempt was alive"
-
-
-def _shared_gpus(runs: Iterable[Run]) -> Iterator[str]:
-    for gpu, users in _grouped(runs, lambda run: run.gpus).items():
-        for earlier, later in pairwise(sorted(users, key=lambda run: run.first)):
-            if later.first < earlier.last:
-                yield f"{gpu} served {earlier} and {later} at once"
 
 
 def _bad_log(evidence: Evidence, run: Run) -> str:
@@ -125,11 +108,3 @@ def _bad_log(evidence: Evidence, run: Run) -> str:
         if tail_at >= 0 and tail_at + half >= max(len(written), 2 * half):
             return ""
     return f"{run} wrote {len(written):,} bytes; its log has {len(log):,}, or other ones"
-
-
-def _grouped(runs: Iterable[Run], keys: Callable[[Run], Iterable[K]]) -> dict[K, list[Run]]:
-    found = defaultdict(list)
-    for run in runs:
-        for key in keys(run):
-            found[key].append(run)
-    return found

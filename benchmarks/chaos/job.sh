@@ -3,7 +3,7 @@ exec 2>/dev/null
 written=0
 note() {
     echo "$1 $NAME $GPUYARD_JOB_ID $GPUYARD_ATTEMPT $NODE_RANK $GPUYARD_GPU_UUIDS $written" \
-        >>"$CHAOS_LEDGER"
+        "$GPUYARD_NODE $EDITION ${GPUYARD_GPU_MEMORY_MIB:-0}" >>"$CHAOS_LEDGER"
 }
 
 note start
@@ -19,6 +19,8 @@ for ((step = 0; step < STEPS; step++)); do
     written=$((written + LINES_A_STEP))
     note alive
     sleep 0.2
+    while [[ $SPANS_UPGRADE = 1 && ! -e $CHAOS_LEDGER.upgraded ]]; do note alive; sleep 1; done
 done
-((GPUYARD_ATTEMPT <= FAILURES && NODE_RANK == 0)) && exit 7
+while ((GPUYARD_ATTEMPT <= OVERRUNS)); do note alive; sleep 0.2; done
+((GPUYARD_ATTEMPT <= OVERRUNS + FAILURES && NODE_RANK == 0)) && exit 7
 note done

@@ -23,13 +23,18 @@ class Relay:
         self.mode: Mode = "open"
         self.ports, self._turns = list(ports), count()
         self._listener = socket.create_server(("127.0.0.1", 0))
-        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        self.port: int = self._listener.getsockname()[1]
+        self.url = f"http://127.0.0.1:{self.port}"
         threading.Thread(target=self._accept, daemon=True).start()
 
     def close(self) -> None:
         self.mode = "drop"
         self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
+
+    def cuts(self, server: socket.socket, request: bytes) -> bool:
+        """Whether to close this one connection, in place of passing the request on."""
+        return False
 
     def _accept(self) -> None:
         with suppress(OSError):
@@ -46,7 +51,7 @@ class Relay:
                 for end in select.select(list(other), [], [], POLL_S)[0]:
                     data = end.recv(1 << 18)
                     is_deaf |= self.mode == "black hole"
-                    if not is_deaf and not data:
+                    if not is_deaf and (not data or (end is near and self.cuts(far, data))):
                         return
                     if not is_deaf:
                         other[end].sendall(data)

@@ -11,7 +11,7 @@ from django.db import OperationalError, connection
 from django.db.migrations.executor import MigrationExecutor
 from django.db.migrations.loader import MigrationLoader
 
-from portal.core import locks
+from portal.core import locks, outages
 from portal.server import database_version
 
 MIGRATING, IN_USE = "migrate", "site"
@@ -25,8 +25,13 @@ def migrate() -> None:
 
 def upgrade() -> None:
     with locks.take(MIGRATING):
-        if not _up_to_date():
-            call_command("migrate", verbosity=0, interactive=False)
+        try:
+            if not _up_to_date():
+                call_command("migrate", verbosity=0, interactive=False)
+        except OperationalError as error:  # on SQLite, a faulty migration raises this too
+            if connection.vendor == "postgresql" and outages.cause_of(error) == outages.NO_DATABASE:
+                raise CommandError(f"The database does not answer: {error}") from None
+            raise
 
 
 def migrate_if_new() -> None:

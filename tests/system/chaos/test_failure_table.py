@@ -20,10 +20,13 @@ from websockets.sync.server import serve
 from agents.supervisor import cgroups
 from benchmarks.chaos.parts import Part
 from benchmarks.chaos.stack import BIN, Stack
+from benchmarks.chaos.tick_cutter import MOMENTS
 from gpuyard import Client
+from portal.core import outages
 from tests.support import waiting
 from tests.support.site import gate, text
 from tests.support.waiting import is_alive
+from tests.system.chaos import test_full_database as full_database
 
 pytestmark = [pytest.mark.needs("root", "services"), pytest.mark.timeout(900)]
 DEADLINE = timedelta(seconds=10)  # the grace of 1 s included
@@ -36,6 +39,7 @@ def stack():
         Path(name).chmod(0o755)
         made = Stack(Path(name), cleanup, GPUYARD_KILL_DEADLINE_S="9")
         made.mount_disks()
+        made.relay_ticks()
         made.start(copies=1, nodes=3)
         yield made
         assert made.parts.crashes == []
@@ -169,6 +173,47 @@ def test_a_killed_tick_rolls_back_and_a_second_tick_leaves(stack, client):
     assert (long.job.refresh().state, outcomes(long.job)) == ("queued", [])
     stack.parts.start("worker-1")
     long.assert_whole()
+
+
+@pytest.mark.parametrize("moment", MOMENTS)
+def test_a_tick_that_is_cut_off_from_the_database_starts_its_job_once(stack, client, moment):
+    """PostgreSQL confirms at each cut that the session holds the scheduler's lock."""
+    long = Long(stack, client, runs=False, held=True)
+    stack.cutter.cut(moment)
+    long.job.release()
+    wait_for(lambda: stack.cutter.landed[moment])
+    long.assert_whole()
+
+
+def test_a_frozen_database_or_redis_only_delays_a_submission_and_its_job(stack, client):
+    for name in ("postgresql", "redis"):
+        with ThreadPoolExecutor() as threads:
+            running = Long(stack, client)
+            with stack.parts.frozen(name):
+                submitting = threads.submit(Long, stack, client, runs=False)
+                running.let_go()
+                wait_for(lambda: not is_alive(running.pids()[0]))  # noqa: B023
+            submitting.result().assert_whole()
+            running.assert_whole()
+
+
+def test_a_full_disk_under_postgresql_loses_nothing_and_is_named_as_the_cause(stack, client):
+    long = Long(stack, client)
+    write_to_its_log = "SELECT pg_logical_emit_message(true, 'x', repeat('x', %s))"
+    ask(stack, write_to_its_log, 4 << 20)
+    with psycopg.connect(stack.env["DATABASE_URL"]) as database:
+        database.execute("CHECKPOINT")  # the log keeps that room, so a table runs out first
+    with stack.rest("user-3") as rest, stack.full_database_disk():
+        stored, refusal = full_database.submit_until_refused(rest)
+        assert (refusal, text(long.job)) == (outages.NO_ROOM_IN_DATABASE, "before\n")
+        with pytest.raises(psycopg.OperationalError):
+            ask(stack, write_to_its_log, 100 << 20)
+        wait_for(lambda: "PANIC" in stack.parts.log_of("postgresql").read_text())
+        long.let_go()
+        wait_for(lambda: not is_alive(long.pids()[0]))
+    long.assert_whole()
+    with stack.rest("user-3") as rest:
+        full_database.assert_only_these_are_there_and_run(rest, stored)
 
 
 def test_a_job_ends_while_the_database_is_dead_and_its_owner_is_told_to_try_later(stack, client):

@@ -24,8 +24,11 @@ def folder():
 def test_nothing_is_lost_in_a_round_of_every_fault(folder):
     result = chaos.run(folder, jobs=100, seed=1)
     assert {kind: found for kind, found in result.violations.items() if found} == {}
-    assert len(result.faults) == 10
-    assert sum(result.figures["jobs"].values()) == 100
+    assert len(result.faults) == 16
+    figures = result.figures
+    assert sum(figures["jobs"].values()) == 100
+    assert all((figures["ticks cut"], figures["attempts"]["timed_out"], figures["holds"]))
+    assert all((figures["edits, and those too late"][0], figures["starts on a card in use"]))
 
 
 def test_another_users_jobs_run_through_each_flood_under_a_memory_cap(folder):
