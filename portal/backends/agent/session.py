@@ -15,6 +15,7 @@ from portal.backends.agent import assignments
 from portal.backends.agent.log_intake import QUIET_BYTES, Intake
 from portal.backends.agent.sampling import Sampling
 from portal.backends.base import SupersededError
+from portal.backends.peer_clock import PeerClock
 from portal.cluster import services as inventory
 from portal.cluster.models import Node
 from portal.core.prepared import prepared, update
@@ -27,7 +28,6 @@ from portal.monitoring.speeds import recording
 from portal.monitoring.telemetry import cpu
 
 REREAD_AFTER_S = 5.0  # in case a hint was lost
-CLOCK_TOLERANCE_S = 2.0
 PROGRESS_EVERY_S = 60.0
 _UNSTARTED = WorkerReport(key="0" * 32)
 _facts = attrgetter(
@@ -44,7 +44,7 @@ class Session(base.Session):
             Node.objects.filter(pk=node.pk).update(epoch=F("epoch") + 1, connected_at=None)
             epoch = Node.objects.values_list("epoch", flat=True).get(pk=node.pk)
         self._identity = node.pk, node.token_digest or "", epoch
-        self._sequence = 0
+        self._sequence, self._clock = 0, PeerClock()
         self._open: dict[str, Assignment] = {}  # the node's workers that have not ended
         self._stored: dict[str, WorkerReport] = {}
         self._reported: tuple[WorkerReport, ...] = ()
@@ -63,6 +63,7 @@ class Session(base.Session):
             return self._desired()
         self._sequence, self._reported = report.sequence, report.workers
         self._uptime_s = report.uptime_s
+        self._clock.hear(report.sent_at)
         if time.monotonic() - self._read_at > self.reread_after_s:
             self._reread()
         self._intake.store(report)
@@ -135,8 +136,7 @@ class Session(base.Session):
         return is_whole
 
     def _store(self, report: Report, news: list[WorkerReport]) -> None:
-        skew_s = time.time() - report.sent_at
-        shift_s = skew_s if abs(skew_s) > CLOCK_TOLERANCE_S else 0
+        shift_s = self._clock.shift_s
 
         def when(seconds: float | None) -> datetime | None:
             return None if seconds is None else datetime.fromtimestamp(seconds + shift_s, UTC)
