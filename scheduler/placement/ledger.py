@@ -22,6 +22,8 @@ class Ledger:
         # The same by type and the team that may join ("" for any): a mask for each size of gap,
         # up to the largest that there is.
         self._with_gap: dict[tuple[str, str], tuple[int, ...]] = {}
+        # Searches that found nothing. They stay futile until something is given back.
+        self.futile: set[object] = set()
         self._idle = 0  # the nodes on which nothing is taken
         for room in rooms.values():
             self._count(room, 1)
@@ -56,6 +58,7 @@ class Ledger:
         other.with_free = {kind: masks[:] for kind, masks in self.with_free.items()}
         other.with_part = self.with_part.copy()
         other._with_gap, other._idle = self._with_gap.copy(), self._idle
+        other.futile = set()
         return other
 
     def reset(self, name: str, runs: Iterable[Run]) -> None:
@@ -63,6 +66,7 @@ class Ledger:
         if room := self.rooms.get(name):
             held = [slot for run in runs for slot in run.slots if slot.node == name]
             self._replace(room, Room.beside(room.node, held))
+            self.futile.clear()
 
     def each(self, mask: int) -> Iterator[Room]:
         return (room for node in self.cluster.each(mask) if (room := self.rooms.get(node.name)))
@@ -132,6 +136,7 @@ class Ledger:
                 self._replace(room, room.taking(slot))
 
     def give(self, slots: Slots) -> None:
+        self.futile.clear()
         for slot in slots:
             if room := self.rooms.get(slot.node):
                 self._replace(room, room.giving(slot))

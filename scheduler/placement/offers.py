@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from scheduler.gpu_shares import WHOLE_GPU
 from scheduler.model import Gpu, Request
-from scheduler.placement.cluster import ANY
+from scheduler.placement.cluster import ANY, EVERYWHERE
 from scheduler.placement.ledger import Ledger
 from scheduler.placement.mix import ORDINARY, Mix
 from scheduler.placement.room import Room
@@ -83,12 +83,13 @@ def on_one_node(
     return _beside_gpus(request, ledger, within)
 
 
-def has_room_for_share(request: Request, ledger: Ledger, within: int) -> bool:
+def first_for_share(request: Request, ledger: Ledger, within: int = EVERYWHERE) -> Offer | None:
+    """Any place for the share. It is quicker to find than the best."""
     for kind in ledger.cluster.suitable(request):
         if kind and ledger.may_hold(request, kind, 1):
-            for _ in _for_share(request, ledger, kind, within):
-                return True
-    return False
+            for offer in _for_share(request, ledger, kind, within):
+                return offer
+    return None
 
 
 def _for_share(request: Request, ledger: Ledger, gpu_type: str, within: int) -> Iterator[Offer]:
@@ -103,8 +104,15 @@ def _for_share(request: Request, ledger: Ledger, gpu_type: str, within: int) -> 
                         yield Offer(room, (gpu,), 1)
     if can_join or not ledger.free_gpus[gpu_type]:
         return
+    # Each team's requests differ, but a free GPU suits all teams alike.
+    search = request.suitability, request.share, request.cpus, request.memory_mib, gpu_type, within
+    if search in ledger.futile:
+        return
+    offer = None
     for offer in for_gpus(request, ledger, gpu_type, within, unlike=True):
         yield Offer(offer.room, (min(offer.gpus, key=lambda gpu: gpu.memory_mib or 0),), 1)
+    if offer is None:
+        ledger.futile.add(search)
 
 
 def _beside_gpus(request: Request, ledger: Ledger, within: int) -> Iterator[Offer]:

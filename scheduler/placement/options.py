@@ -13,7 +13,7 @@ from scheduler.placement.cluster import EVERYWHERE, Cluster
 from scheduler.placement.fit import Fit, Shape, find, may_spread, scatter, shape_for, types_for
 from scheduler.placement.ledger import Ledger
 from scheduler.placement.mix import Mix
-from scheduler.placement.offers import has_room_for_share
+from scheduler.placement.offers import first_for_share
 from scheduler.speeds import Speeds, Tier, price
 
 # Speeds closer than this count as equal, so that noise does not undo packing.
@@ -147,7 +147,7 @@ class OptionFinder:
     def has_room(self, request: Request, ledger: Ledger, within: int = EVERYWHERE) -> bool:
         """Whether the request fits in any way, however slow."""
         if request.is_shared:
-            return has_room_for_share(request, ledger, within)
+            return first_for_share(request, ledger, within) is not None
         ways = dict.fromkeys((way.shape, way.gpu_type) for way in self.ways(request))
         return any(find(request, shape, ledger, kind, within) for shape, kind in ways)
 
