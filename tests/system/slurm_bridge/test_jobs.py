@@ -178,7 +178,13 @@ def test_direct_jobs_hold_gpus_and_ours_waits_in_slurms_queue_uncharged(yard):
     def holders():
         return [(g["state"], g["slurm_job"]) for g in yard.nodes()["gpu2"]["gpus"]]
 
-    holder = {"id": str(direct), "name": "x|y JobId=1 z", "account": "root"}
+    holder = {
+        "id": str(direct),
+        "name": "x|y JobId=1 z",
+        "account": "root",
+        "gpus": [0, 1, 2],
+        "gpu_share": 1,
+    }
     wait_for(lambda: holders() == [("held", holder)] * 3 + [("free", None)])
     number = yard.submit("true", gpus=2, gpu_types=["v100"])
     job = yard.until(number, "starting", says="Resources")
