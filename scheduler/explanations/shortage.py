@@ -1,16 +1,18 @@
 """Say what a request lacks: GPUs, GPUs side by side, CPUs or memory."""
 
+from bisect import bisect_right
 from dataclasses import replace
-from itertools import takewhile
+from functools import lru_cache
 from typing import NamedTuple
 
 from scheduler import wording
 from scheduler.draft import Draft
 from scheduler.fairness.bookings import outside
 from scheduler.gpu_shares import memory_of
-from scheduler.model import BookingWindow, Job, Reason, Request, Slots
+from scheduler.model import BookingWindow, Job, Reason, Request, Slot, Slots
 from scheduler.placement.fit import Shape, find, place
 from scheduler.placement.ledger import Ledger
+from scheduler.placement.offers import first_for_share
 from scheduler.placement.room import SharedGpu
 
 SHORTAGES = ("gpus_busy", "scattered", "short_of_cpus", "short_of_memory")
@@ -36,6 +38,8 @@ class FreeSpace:
 
     def fits(self, request: Request) -> list[Slots]:
         """A placement for each shape and type that has room, the fewest GPUs first."""
+        if request.is_shared and not self._draft.finder.has_room(request, self._free):
+            return []
         if request not in self._fits:
             ways = dict.fromkeys((w.shape, w.gpu_type) for w in self._draft.finder.ways(request))
             in_order = sorted(ways, key=lambda way: way[0].gpus)
@@ -75,7 +79,7 @@ class FreeSpace:
     def _shortage(self, request: Request, idle: _Idle, asker: int | None = None) -> Reason:
         shape = self._draft.finder.shapes(request)[-1]
         if request.is_shared or sum(idle.sizes) >= shape.gpus:
-            for slot in place(replace(request, cpus=0, memory_mib=0), shape, self._free) or ():
+            for slot in self._but_for_host(request, shape):
                 if reason := self._short_of_host(request, len(slot.gpus), slot.node, asker):
                     return reason
         if request.is_shared:
@@ -85,9 +89,17 @@ class FreeSpace:
             if idle.rests:
                 in_part = f" Another {wording.are(len(idle.rests))} partly held by shares."
                 reason = replace(reason, text=reason.text + in_part)
-        if (key := (request.suitability, request.share, request.team, asker)) not in self._notes:
+        part = self._barring and (request.share, request.team)
+        if (key := (request.suitability, part, asker)) not in self._notes:
             self._notes[key] = self._booked(request) + self._kept(request, asker)
-        return replace(reason, text=reason.text + self._notes[key])
+        return Reason(reason.code, reason.text + self._notes[key])
+
+    def _but_for_host(self, request: Request, shape: Shape) -> Slots:
+        """Where it would go if it needed no CPUs or memory. For a share, the first such place."""
+        if not request.is_shared:
+            return place(_without_host(request), shape, self._free) or ()
+        offer = first_for_share(_without_host(request), self._free)
+        return (Slot(offer.room.node.name, (offer.gpus[0].uuid,), 0, 0),) if offer else ()
 
     def _short_of_host(
         self, request: Request, gpus: int, node: str, asker: int | None
@@ -131,8 +143,10 @@ class FreeSpace:
 
     def _short_of_share(self, request: Request, rests: list[SharedGpu]) -> Reason:
         needs, least = f"Needs {wording.gpus(request, 1)}", self._draft.shares.least(request)
-        roomy = takewhile(lambda card: card.free >= least, rests)
-        if theirs := sum(card.free >= request.share_of(card.gpu) for card in roomy):
+        theirs = bisect_right(rests, -least, key=lambda card: -card.free)
+        if request.share_memory_mib:
+            theirs = sum(card.free >= request.share_of(card.gpu) for card in rests[:theirs])
+        if theirs:
             return Reason(
                 "gpus_busy",
                 f"{needs}; only GPUs that another team shares have room ({theirs:,}), "
@@ -173,6 +187,11 @@ class FreeSpace:
 
     def _others_kept(self, asker: int | None) -> list[tuple[int, Slots]]:
         return [(number, slots) for number, slots in self._draft.kept.items() if number != asker]
+
+
+@lru_cache(maxsize=8192)
+def _without_host(request: Request) -> Request:
+    return replace(request, cpus=0, memory_mib=0)
 
 
 def _more_kept(jobs: list[int]) -> str:

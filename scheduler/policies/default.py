@@ -99,7 +99,7 @@ class _Cycle:
         # Room only shrinks here, so a request that did not fit once is not tried again, except to
         # let each user's first job with that request reserve.
         live = {request for request in self._requests if self._could_use_free_gpus(request)}
-        self._found_no_room.clear()
+        live -= self._hopeless_shares(live, may_reserve)
         barred: set[object] = set()  # the rule keys of jobs that a cap, guarantee or booking stops
         wanted = sum(least(request) * self._requests[request] for request in live)
         window = draft.cluster.gpus * WHOLE_GPU
@@ -125,6 +125,16 @@ class _Cycle:
                 barred.add(self._rules_key(job))
             if not live or (window < 0 and not draft.uses("fill")):
                 break
+
+    def _hopeless_shares(self, requests: set[Request], may_reserve: bool) -> set[Request]:
+        """Note afresh which shares find no room. Returns them, if they cannot reserve any either.
+
+        Each team's shares are requests of their own, too many to try one by one.
+        """
+        has_room, free = self.draft.finder.has_room, self.draft.free
+        blocked = {r for r in requests if r.is_shared and not has_room(r, free)}
+        self._found_no_room = defaultdict(set, {request: set() for request in blocked})
+        return set() if may_reserve and not self.reservations.are_all_taken() else blocked
 
     def _rules_key(self, job: Job) -> object:
         """A key that is equal for jobs to which the same caps, guarantees and bookings apply."""
