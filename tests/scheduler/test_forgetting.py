@@ -1,0 +1,33 @@
+"""A scheduler that runs for months keeps nothing of jobs that have ended, bar their history."""
+
+import gc
+import weakref
+
+from scheduler import learned_speeds
+from scheduler.learned_speeds import Run
+from scheduler.placement.cluster import index
+from scheduler.placement.options import option_finder
+from tests.scheduler.builders import held, job, node, plan
+
+
+def learned(rate):
+    run = Run("w", "a100", 1, 0, "n", "report", 10, 100, rate, None)
+    return learned_speeds.workload([run], {}).speeds
+
+
+def test_equal_runs_give_one_object_while_a_job_has_it():
+    assert learned(3) is learned(3) is not learned(4)
+
+
+def test_a_workloads_earlier_speeds_go_with_the_last_job_that_had_them():
+    nodes = (node("n", 2),)
+    finder, earlier = option_finder(index(nodes), True, True), []
+    for rate in range(1, 30):
+        speeds = learned(rate)
+        run = held("n", [0], speeds=speeds)
+        plan(nodes, [job(speeds=speeds)], [run])
+        finder.rates_of(run)
+        finder.typical_rate(run.job.request, speeds)
+        earlier.append(weakref.ref(speeds))
+    gc.collect()
+    assert [each() for each in earlier[:-3]] == [None] * 26
