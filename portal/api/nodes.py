@@ -172,6 +172,10 @@ class NodeSerializer(StrictSerializer, serializers.ModelSerializer[Node]):
         ]
         return [self._gpu.to_representation(view) for view in views]
 
+    def to_representation(self, instance: Node) -> dict[str, Any]:
+        shown: dict[str, Any] = super().to_representation(instance)
+        return shown | {"sharing": instance.shown_sharing.value}
+
     def update(self, instance: Node, validated_data: dict[str, Any]) -> Node:
         services.set_options(instance, **validated_data)
         return instance

@@ -144,6 +144,13 @@ class Node(NodeOptions, Serviceable):
         return (self.state == NodeState.ONLINE and self.pool_condition) or self.state.value
 
     @property
+    def shown_sharing(self) -> Sharing:
+        """A pool's scheduler knows no teams, so it keeps none apart."""
+        return (
+            Sharing.ANYONE if self.pool and self.sharing == Sharing.TEAM else Sharing(self.sharing)
+        )
+
+    @property
     def is_out(self) -> bool:
         return super().is_out or self.disk_full or bool(self.pool_condition)
 

@@ -331,7 +331,7 @@ def _node_view(
         examined_at=node.examined_at,
         agent_version=node.agent_version,
         agent_is_behind=agent_versions.is_behind(node),
-        sharing=node.sharing,
+        sharing=node.shown_sharing.value,
         gpus=tuple(
             gpu_view(node, gpu, holders, None, reserved_for, stranded)
             for gpu, (holders, reserved_for, stranded) in zip(node.cards, gpus, strict=True)

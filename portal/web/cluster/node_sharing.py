@@ -62,5 +62,5 @@ def page(request: SignedIn) -> HttpResponse:
 
 
 def _names(nodes: list[Node], choice: Sharing) -> str:
-    names = (node.name for node in nodes if node.sharing == choice and node.cards)
+    names = (node.name for node in nodes if node.shown_sharing == choice and node.cards)
     return hostranges.compress(sorted(names, key=hostranges.order))

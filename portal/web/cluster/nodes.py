@@ -11,7 +11,7 @@ from django.views.decorators.http import require_POST
 
 from agents.protocol import version
 from portal.cluster import agent_versions, installer, queries, services, sharing
-from portal.cluster.models import Gpu, JoinToken, Node, OutsideJob
+from portal.cluster.models import Gpu, JoinToken, Node, OutsideJob, Sharing
 from portal.jobs import external_jobs
 from portal.jobs.models import Worker
 from portal.monitoring.speeds.queries import server_speeds
@@ -59,7 +59,9 @@ class OptionsForm(EditForm, forms.ModelForm[Node]):
         help_texts: ClassVar = {"sharing": sharing.NOT_ISOLATED}
 
     def __init__(self, data: Any, node: Node) -> None:
-        super().__init__(data, instance=copy(node))
+        super().__init__(data, instance=copy(node), initial={"sharing": node.shown_sharing.value})
+        if node.pool and isinstance(field := self.fields["sharing"], forms.ChoiceField):
+            field.choices = [each for each in Sharing.choices if each[0] != Sharing.TEAM]
         if node.local:  # `up --trust-members` decides
             del self.fields["trusted"]
 

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from portal.backends.slurm.models import Bridge
 from portal.cluster.models import Gpu, Node
 from tests.portal.api.test_metrics import scrape
 from tests.portal.reports.test_counts import look
@@ -84,9 +85,13 @@ def test_shares_that_slurm_gave_to_its_own_jobs_are_drawn_beside_ours(lab):
         {"id": "8", "account": "bob", "gpus": [1 - index], "share": 250},
         {"id": "9", "account": "cy", "gpus": [1 - index], "share": 500},
     ]
-    Node.objects.update(pool="lab", backend="slurm", pool_state={"holders": holders})
+    pool = Bridge.objects.create(name="login").pool
+    Node.objects.update(pool=pool, backend="slurm", pool_state={"holders": holders})
     (kind,) = look(lab)["gpu_types"]
     assert (kind["held"], kind["shared"], kind["free_in_shared"]) == (2, 2, 0.5)
     page = words(lab.browser().get("/").text)
     assert f"owner (you) 0.5 #{ours.pk}, ann in Slurm 0.25, 0.25 free" in page
     assert "bob in Slurm 0.25, cy in Slurm 0.5, 0.25 free" in page
+    assert lab.api().get("/api/v1/nodes/n1/").json()["sharing"] == "anyone", "Slurm knows no teams"
+    page = lab.browser(lab.admin).get("/nodes/n1/").text
+    assert ('value="anyone" selected' in page, "within a team" in page.lower()) == (True, False)
