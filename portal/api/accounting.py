@@ -9,8 +9,9 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from portal.api.conventions import GpusField, caller
+from portal.api.conventions import caller
 from portal.api.csv_downloads import as_csv
+from portal.api.gpu_amounts import GpusField
 from portal.core.validation import parameters
 from portal.monitoring.accounting import allowances, report, report_request
 

@@ -14,7 +14,7 @@ from rest_framework.views import APIView
 
 from portal.api.conventions import AdminsWrite, caller
 from portal.api.csv_downloads import as_long_csv
-from portal.api.thousandths import ThousandthsField
+from portal.api.gpu_amounts import ThousandthsField
 from portal.cluster.models import ClusterOptions
 from portal.cluster.options import OptionsSerializer
 from portal.core.validation import StrictSerializer, parameters

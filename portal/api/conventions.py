@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import IO, Any
 
 from django_filters.rest_framework import DjangoFilterBackend
-from rest_framework import negotiation, pagination, parsers, permissions, serializers
+from rest_framework import negotiation, pagination, parsers, permissions
 from rest_framework.exceptions import ParseError
 from rest_framework.renderers import BaseRenderer
 from rest_framework.request import Request
@@ -42,13 +42,6 @@ class Negotiation(negotiation.DefaultContentNegotiation):
     ) -> tuple[BaseRenderer, str]:
         renderer = next(iter(renderers))
         return renderer, renderer.media_type
-
-
-class GpusField(serializers.FloatField):
-    """GPUs that may include shares. A whole number stays an integer."""
-
-    def to_representation(self, value: float) -> float:
-        return value
 
 
 class Pagination(pagination.PageNumberPagination):

@@ -7,7 +7,8 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from portal.api.conventions import AdminsOnly, GpusField, caller
+from portal.api.conventions import AdminsOnly, caller
+from portal.api.gpu_amounts import GpusField
 from portal.jobs import former_members
 from portal.jobs.former_members import Leftovers
 from portal.people.models import User

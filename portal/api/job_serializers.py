@@ -15,7 +15,7 @@ from portal.api.forecast import (
     ExpectedLengthSerializer,
     ReasonSerializer,
 )
-from portal.api.thousandths import ThousandthsField
+from portal.api.gpu_amounts import ThousandthsField
 from portal.jobs import (
     access,
     external_jobs,

@@ -15,7 +15,7 @@ from agents.protocol.messages import Sample
 from portal.api.authentication import JoinAuthentication
 from portal.api.bridges import SlurmJobSerializer, SlurmNodeSerializer
 from portal.api.conventions import AdminsWrite, caller
-from portal.api.thousandths import ThousandthsField
+from portal.api.gpu_amounts import ThousandthsField
 from portal.api.view_mixins import UpdatesUnderLock
 from portal.backends import base as backends
 from portal.cluster import agent_versions, queries, services
