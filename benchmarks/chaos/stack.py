@@ -144,8 +144,11 @@ class Stack:
         home.mkdir(exist_ok=True)
         shutil.chown(home, "nobody")
         create = [str(_postgresql("initdb")), "-D.", "-Ugpuyard", "-Atrust", "-EUTF8", "--locale=C"]
-        create += ["--no-sync", "--wal-segsize=1"]  # so that a full disk soon stops the log too
-        subprocess.run(create, user="nobody", cwd=home, capture_output=True, check=True)
+        if self.disks:
+            create.append("--wal-segsize=1")  # so that a full disk soon stops the log too
+        subprocess.run(
+            [*create, "--no-sync"], user="nobody", cwd=home, capture_output=True, check=True
+        )
         serve = [_postgresql("postgres"), "-D", home, "-p", port, "-h", "127.0.0.1", "-k", home]
         part = Part(serve, account="nobody", has_children=True, stop_signal=signal.SIGINT)
         self.parts.add("postgresql", part)
