@@ -3,7 +3,9 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import cached_property
 from itertools import groupby
+from operator import attrgetter
 from statistics import median_low
 
 from scheduler import wording
@@ -82,6 +84,12 @@ class Draft:
 
     def job(self, number: int) -> Job:
         return self.queued.get(number) or self.runs[number].job
+
+    @cached_property
+    def oldest_s(self) -> float:
+        """The age of the oldest queued job. None has waited longer."""
+        submitted = map(attrgetter("submitted_at"), self.snapshot.queue)
+        return self.now - min(submitted, default=self.now)
 
     def is_edited(self, job: Job) -> bool:
         """Whether it has changed since slots were promised to it or reserved for it."""

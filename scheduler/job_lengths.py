@@ -124,12 +124,12 @@ class Lengths:
 
     def at_most_s(self, job: Job, rate: float, run: Run | None = None) -> float | None:
         """Seconds until the job ends, by its progress or its time limit. None if neither tells."""
-        bounds = []
-        if job.time_limit_s is not None:
-            bounds.append(max(job.time_limit_s - (self._now - run.started_at if run else 0), 0))
-        if job.profile.total is not None and rate:
-            bounds.append(self.left(job, run) / rate)
-        return min(bounds, default=None)
+        has_progress = job.profile.total is not None and rate
+        by_progress_s = self.left(job, run) / rate if has_progress else None
+        if job.time_limit_s is None:
+            return by_progress_s
+        by_limit_s = max(job.time_limit_s - (self._now - run.started_at if run else 0), 0)
+        return by_limit_s if by_progress_s is None else min(by_limit_s, by_progress_s)
 
     def run_ends_in_s(self, run: Run) -> float | None:
         if run.stopping:

@@ -107,12 +107,17 @@ class Request:
     least: int = field(init=False, compare=False, repr=False)
     most: int = field(init=False, compare=False, repr=False)
     is_shared: bool = field(init=False, compare=False, repr=False)
+    # A key that is equal for requests which accept the same GPUs on the same nodes.
+    suitability: object = field(init=False, compare=False, repr=False)
     _hash: int = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "least", min(self.gpu_counts))
         object.__setattr__(self, "most", max(self.gpu_counts))
         object.__setattr__(self, "is_shared", bool(self.share or self.share_memory_mib))
+        where = self.account, self.by_member, self.only_nodes, self.excluded_nodes, self.features
+        size = self.min_gpu_memory_mib, self.share_memory_mib, self.most > 1, self.is_shared
+        object.__setattr__(self, "suitability", (self.gpu_types, *size, *where))
         host = self.cpus, self.memory_mib, self.nodes, self.distributed, self.whole_nodes
         gpus = self.gpu_counts, self.share, self.team
         object.__setattr__(self, "_hash", hash((gpus, self.suitability, host)))
@@ -125,13 +130,6 @@ class Request:
         if self.share_memory_mib:
             return share_for(self.share_memory_mib, gpu.memory_mib or 0)
         return self.share or WHOLE_GPU
-
-    @property
-    def suitability(self) -> object:
-        """A key that is equal for requests which accept the same GPUs on the same nodes."""
-        where = self.account, self.by_member, self.only_nodes, self.excluded_nodes, self.features
-        size = self.min_gpu_memory_mib, self.share_memory_mib
-        return self.gpu_types, *size, self.most > 1, self.is_shared, *where
 
     def may_use(self, node: Node) -> bool:
         if (node.admins_only and self.by_member) or (self.is_shared and node.sharing == "never"):

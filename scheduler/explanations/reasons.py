@@ -39,7 +39,7 @@ def reasons(draft: Draft, plan: Plan) -> dict[int, Reason]:
         for job in jobs:
             if job.id in starting:
                 continue
-            barring = draft.windows.barring(job)
+            barring = draft.windows.barring(job) if draft.windows.all else ()
             phrasing = barring and (job.has_own_limit, job.interruptible or job.resumable)
             key = id(job.request), is_firm(job), barring, phrasing
             if (reason := alike.get(key)) is None:
@@ -97,10 +97,10 @@ class _Explainer:
         return found
 
     def _space(self, barring: Barring, is_empty: bool = False) -> FreeSpace:
-        if (is_empty, barring) not in self._spaces:
+        if (space := self._spaces.get((is_empty, barring))) is None:
             ledger = self._draft.finder.working if is_empty else self._draft.free
-            self._spaces[is_empty, barring] = FreeSpace(self._draft, ledger, barring)
-        return self._spaces[is_empty, barring]
+            space = self._spaces[is_empty, barring] = FreeSpace(self._draft, ledger, barring)
+        return space
 
     def _window(self, request: Request, barring: Barring) -> BookingWindow | None:
         """The first booking that leaves the request no room: now, or else on the empty cluster."""

@@ -9,7 +9,7 @@ from scheduler import wording
 from scheduler.draft import Draft
 from scheduler.fairness.bookings import outside
 from scheduler.gpu_shares import memory_of
-from scheduler.model import BookingWindow, Job, Reason, Request, Slot, Slots
+from scheduler.model import BookingWindow, Job, Reason, Request, Slots
 from scheduler.placement.fit import Shape, find, place
 from scheduler.placement.ledger import Ledger
 from scheduler.placement.offers import first_for_share
@@ -17,12 +17,15 @@ from scheduler.placement.room import SharedGpu
 
 SHORTAGES = ("gpus_busy", "scattered", "short_of_cpus", "short_of_memory")
 
+_Split = tuple[tuple[str, int], ...]  # nodes, and the number of GPUs on each
+
 
 class _Idle(NamedTuple):
     """What is free of the GPUs that suit a request."""
 
     sizes: list[int]  # for a whole job, the free GPUs on each node that has any
     rests: list[SharedGpu]  # the shared GPUs that are not full, the emptiest first
+    places: dict[tuple[str, int], _Split]  # by team and share, as `_but_for_host` finds them
 
 
 class FreeSpace:
@@ -32,28 +35,35 @@ class FreeSpace:
         self._draft, self._all, self._barring = draft, ledger, barring
         self._free = outside(ledger, barring)
         self._fits: dict[Request, list[Slots]] = {}
-        self._shortages: dict[Request, Reason] = {}
+        self._shortages: dict[object, Reason] = {}
         self._idle: dict[object, _Idle] = {}
         self._notes: dict[object, str] = {}
 
     def fits(self, request: Request) -> list[Slots]:
         """A placement for each shape and type that has room, the fewest GPUs first."""
-        if request.is_shared and not self._draft.finder.has_room(request, self._free):
-            return []
-        if request not in self._fits:
-            ways = dict.fromkeys((w.shape, w.gpu_type) for w in self._draft.finder.ways(request))
-            in_order = sorted(ways, key=lambda way: way[0].gpus)
-            found = (find(request, shape, self._free, kind) for shape, kind in in_order)
-            self._fits[request] = [fit.slots(request) for fit in found if fit]
-        return self._fits[request]
+        if (fits := self._fits.get(request)) is None:
+            fits = self._fits[request] = []
+            if not request.is_shared or first_for_share(request, self._free):
+                ways = dict.fromkeys(way[:2] for way in self._draft.finder.ways(request))
+                in_order = sorted(ways, key=lambda way: way[0].gpus)
+                found = (find(request, shape, self._free, kind) for shape, kind in in_order)
+                fits += [fit.slots(request) for fit in found if fit]
+        return fits
 
     def shortage(self, request: Request) -> Reason:
         """What a request lacks, given that it does not fit."""
-        if request not in self._shortages:
-            if request.suitability not in self._idle:
-                self._idle[request.suitability] = self._idle_for(request)
-            self._shortages[request] = self._shortage(request, self._idle[request.suitability])
-        return self._shortages[request]
+        if (reason := self._shortages.get(request)) is None:
+            if (idle := self._idle.get(request.suitability)) is None:
+                idle = self._idle[request.suitability] = self._idle_for(request)
+            # A share's team matters only for where it finds room, so teams share their answers.
+            but_for_host = self._but_for_host(request, idle)
+            key: object = request
+            if request.is_shared and not self._barring:
+                host = request.cpus, request.memory_mib
+                key = request.suitability, request.share, host, but_for_host
+            reason = self._shortages.get(key) or self._shortage(request, idle, but_for_host)
+            self._shortages[request] = self._shortages[key] = reason
+        return reason
 
     def shortage_despite(self, job: Job, kept: Slots) -> Reason | None:
         """What the job still lacks if the slots that are reserved for it count as free."""
@@ -61,7 +71,8 @@ class FreeSpace:
         try:
             if self._draft.finder.has_room(job.request, self._free):
                 return None
-            return self._shortage(job.request, self._idle_for(job.request), job.id)
+            idle = self._idle_for(job.request)
+            return self._shortage(job.request, idle, self._but_for_host(job.request, idle), job.id)
         finally:
             self._free.take(kept)
 
@@ -74,17 +85,18 @@ class FreeSpace:
             nodes |= mask & suitable.get(kind, 0)
         cards = (card for room in free.each(nodes) for card in room.shared.values())
         rests = [card for card in cards if card.free and request.accepts(card.gpu)]
-        return _Idle(sizes, sorted(rests, key=lambda card: -card.free))
+        return _Idle(sizes, sorted(rests, key=lambda card: -card.free), {})
 
-    def _shortage(self, request: Request, idle: _Idle, asker: int | None = None) -> Reason:
-        shape = self._draft.finder.shapes(request)[-1]
-        if request.is_shared or sum(idle.sizes) >= shape.gpus:
-            for slot in self._but_for_host(request, shape):
-                if reason := self._short_of_host(request, len(slot.gpus), slot.node, asker):
-                    return reason
+    def _shortage(
+        self, request: Request, idle: _Idle, but_for_host: _Split, asker: int | None = None
+    ) -> Reason:
+        for node, gpus in but_for_host:
+            if reason := self._short_of_host(request, gpus, node, asker):
+                return reason
         if request.is_shared:
             reason = self._short_of_share(request, idle.rests)
         else:
+            shape = self._draft.finder.shapes(request)[-1]
             reason = self._short_of_gpus(request, shape, idle.sizes)
             if idle.rests:
                 in_part = f" Another {wording.are(len(idle.rests))} partly held by shares."
@@ -94,12 +106,16 @@ class FreeSpace:
             self._notes[key] = self._booked(request) + self._kept(request, asker)
         return Reason(reason.code, reason.text + self._notes[key])
 
-    def _but_for_host(self, request: Request, shape: Shape) -> Slots:
+    def _but_for_host(self, request: Request, idle: _Idle) -> _Split:
         """Where it would go if it needed no CPUs or memory. For a share, the first such place."""
-        if not request.is_shared:
-            return place(_without_host(request), shape, self._free) or ()
-        offer = first_for_share(_without_host(request), self._free)
-        return (Slot(offer.room.node.name, (offer.gpus[0].uuid,), 0, 0),) if offer else ()
+        if request.is_shared:
+            if (found := idle.places.get(key := (request.team, request.share))) is None:
+                offer = first_for_share(_without_host(request), self._free)
+                found = idle.places[key] = ((offer.room.node.name, 1),) if offer else ()
+            return found
+        shape = self._draft.finder.shapes(request)[-1]
+        slots = sum(idle.sizes) >= shape.gpus and place(_without_host(request), shape, self._free)
+        return tuple([(slot.node, len(slot.gpus)) for slot in slots or ()])
 
     def _short_of_host(
         self, request: Request, gpus: int, node: str, asker: int | None

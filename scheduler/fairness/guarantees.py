@@ -44,16 +44,29 @@ class _Count:
         for key, amount in amounts.items():
             self.change(*key, amount)
         for run in shared_runs:
-            for uuid in run.slots[0].gpus if run.thousandths < WHOLE_GPU else ():
-                self.shared[uuid][run.job.team] += run.slots[0].share
-        for uuid in self.shared:
-            self._count_rest(uuid, 1)
+            if 0 < run.thousandths < WHOLE_GPU:
+                shares, team = self.shared[run.slots[0].gpus[0]], run.job.team
+                shares[team] = shares.get(team, 0) + run.thousandths
+        rests: dict[_Key, int] = defaultdict(int)
+        for uuid, shares in self.shared.items():
+            if (rest := WHOLE_GPU - sum(shares.values())) > 0:
+                rests[self._keeper(shares), self._cluster.type_of.get(uuid, ANY)] += rest
+        for (team, gpu_type), rest in rests.items():
+            for kind in {ANY, gpu_type}:
+                self.change(team, kind, rest)
 
     def _count_rest(self, uuid: str, sign: int) -> None:
         shares = self.shared[uuid]
-        if teams := [(self._due[team, ANY], team) for team, share in shares.items() if share]:
+        if any(shares.values()):
+            team, rest = self._keeper(shares), max(WHOLE_GPU - sum(shares.values()), 0)
             for kind in {ANY, self._cluster.type_of.get(uuid, ANY)}:
-                self.change(max(teams)[1], kind, sign * max(WHOLE_GPU - sum(shares.values()), 0))
+                self.change(team, kind, sign * rest)
+
+    def _keeper(self, shares: Mapping[str, int]) -> str:
+        """The team for which the rest of a shared GPU counts."""
+        if len(shares) == 1:
+            return next(iter(shares))
+        return max((self._due[team, ANY], team) for team, share in shares.items() if share)[1]
 
 
 class Guarantees:

@@ -29,7 +29,7 @@ class Quotas:
         self.in_force = bool(self._caps)
         self.by_type = any(kind for _, kind in self._caps)
         self._cluster = index(snapshot.nodes) if self.by_type else None
-        capped = {name for (_, name), _ in self._caps}
+        self._capped = capped = {name for (_, name), _ in self._caps}
         for run in snapshot.running if capped else ():
             if run.job.team in capped or run.job.user in capped:  # no other count is ever read
                 self.add(run.job, run.slots, 1)
@@ -50,7 +50,8 @@ class Quotas:
     def room(self, job: Job, kind: str = ANY) -> int:
         """How much more of this kind the job's team and owner may hold."""
         room = UNLIMITED
-        for holder in _holders(job) if self.in_force else ():
+        is_capped = job.team in self._capped or job.user in self._capped
+        for holder in _holders(job) if is_capped else ():
             if (cap := self._caps.get((holder, kind))) is not None:
                 room = min(room, cap - self._held[holder, kind])
         return max(room, 0)
@@ -64,7 +65,8 @@ class Quotas:
 
     def refusal(self, job: Job, amount: int, kind: str = ANY) -> Reason | None:
         """The limit that so much more of this kind would break."""
-        for holder in _holders(job) if self.in_force and amount else ():
+        is_capped = job.team in self._capped or job.user in self._capped
+        for holder in _holders(job) if is_capped and amount else ():
             held, cap = self._held[holder, kind], self._caps.get((holder, kind), UNLIMITED)
             if held + amount > cap:
                 return self._reason(holder, kind, amount)

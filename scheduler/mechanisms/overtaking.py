@@ -19,12 +19,11 @@ Order = Callable[[Job], tuple[float, ...]]
 Start = Callable[[Job], bool]
 
 
-def overtake(draft: Draft, order: Order, start: Start, wanted: set[Request]) -> None:
+def overtake(draft: Draft, order: Order, start: Start) -> None:
     """Start the jobs that have waited long, and then the gangs."""
     waiting = draft.shares.waiting
     if len(waiting) < 2 or any(_lacks_guarantee(draft, member) for member in waiting):
         return
-    fitting = {r for r in wanted if r.least and draft.finder.has_room(r, draft.free)}
 
     def has_waited_long(job: Job) -> bool:
         return waited_s(job, draft.now) > LONG_WAIT_S
@@ -33,7 +32,11 @@ def overtake(draft: Draft, order: Order, start: Start, wanted: set[Request]) -> 
         """It needs several nodes, and leaves half of the cluster to those whom it passes."""
         return draft.cluster.widest < request.least <= draft.cluster.gpus / 2
 
-    if fitting:
+    requests, may_be_long = draft.shares.requests, draft.oldest_s > LONG_WAIT_S
+    if not may_be_long and not draft.finder.fitting(filter(is_gang, requests), draft.free):
+        return
+    fitting = draft.finder.fitting((request for request in requests if request.least), draft.free)
+    if fitting and may_be_long:
         _start_each(draft, order, start, fitting, has_waited_long)
     if any(map(is_gang, fitting)):
         _start_each(draft, order, start, fitting, lambda job: is_gang(job.request))
@@ -67,7 +70,7 @@ def _start_each(
     ]:
         job = next(in_order(members))
         if start(job):
-            fitting -= {each for each in fitting if not draft.finder.has_room(each, draft.free)}
+            fitting &= draft.finder.fitting(fitting, draft.free)
         else:
             members.remove((job.team, job.user))
 

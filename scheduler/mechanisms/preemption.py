@@ -140,6 +140,13 @@ def _card_by_card(draft: Draft, job: Job, victims: list[Run], soonest: bool) -> 
         if enough:
             steps.append(_Step(order[runs[enough - 1].job.id], runs[:enough]))
         steps += [_Step(order[run.job.id], [run], False) for run in runs[enough:]]
+    if job.request.least:  # CPUs and memory are of no use on a node where it gets no GPU
+        freed = {slot.node for step in steps if step.frees_gpus for slot in step.runs[0].slots}
+
+        def has_gpu(node: str) -> bool:
+            return node in freed or bool(draft.free.rooms[node].open_to(job.request))
+
+        steps = [step for step in steps if any(has_gpu(slot.node) for slot in step.runs[0].slots)]
     if soonest:
         return sorted(steps, key=lambda step: step.order)
     return sorted(steps, key=lambda step: (not step.frees_gpus, step.lost, step.order))

@@ -58,8 +58,10 @@ class SlowGpus:
         busy_s: dict[str, float] = {}  # a shared GPU is free when the last of its jobs has ended
         for job, run, slots in holders + [(draft.job(n), None, s) for n, s in draft.placed.items()]:
             left_s = draft.lengths.expected_left_s(job, run)
-            for uuid in (uuid for slot in slots for uuid in slot.gpus):
-                busy_s[uuid] = max(left_s, busy_s.get(uuid, 0.0))
+            for slot in slots:
+                for uuid in slot.gpus:
+                    if left_s >= busy_s.get(uuid, 0.0):
+                        busy_s[uuid] = left_s
         for uuid, left_s in busy_s.items():
             found[draft.cluster.type_of.get(uuid, ANY)].append(left_s)
         for seconds in found.values():

@@ -22,8 +22,9 @@ class Ledger:
         # The same by type and the team that may join ("" for any): a mask for each size of gap,
         # up to the largest that there is.
         self._with_gap: dict[tuple[str, str], tuple[int, ...]] = {}
-        # Searches that found nothing. They stay futile until something is given back.
-        self.futile: set[object] = set()
+        # Searches for a share that found nothing, with the smallest share that was tried. They
+        # stay futile, for larger shares too, until something is given back.
+        self.futile: dict[object, int] = {}
         self._idle = 0  # the nodes on which nothing is taken
         for room in rooms.values():
             self._count(room, 1)
@@ -58,7 +59,7 @@ class Ledger:
         other.with_free = {kind: masks[:] for kind, masks in self.with_free.items()}
         other.with_part = self.with_part.copy()
         other._with_gap, other._idle = self._with_gap.copy(), self._idle
-        other.futile = set()
+        other.futile = {}
         return other
 
     def reset(self, name: str, runs: Iterable[Run]) -> None:

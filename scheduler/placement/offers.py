@@ -85,10 +85,14 @@ def on_one_node(
 
 def first_for_share(request: Request, ledger: Ledger, within: int = EVERYWHERE) -> Offer | None:
     """Any place for the share. It is quicker to find than the best."""
+    search = request.team, request.suitability, request.cpus, request.memory_mib, within
+    if request.share >= ledger.futile.get(search, WHOLE_GPU + 1):
+        return None
     for kind in ledger.cluster.suitable(request):
         if kind and ledger.may_hold(request, kind, 1):
             for offer in _for_share(request, ledger, kind, within):
                 return offer
+    ledger.futile[search] = request.share
     return None
 
 
@@ -105,14 +109,14 @@ def _for_share(request: Request, ledger: Ledger, gpu_type: str, within: int) -> 
     if can_join or not ledger.free_gpus[gpu_type]:
         return
     # Each team's requests differ, but a free GPU suits all teams alike.
-    search = request.suitability, request.share, request.cpus, request.memory_mib, gpu_type, within
-    if search in ledger.futile:
+    search = request.suitability, request.cpus, request.memory_mib, gpu_type, within
+    if request.share >= ledger.futile.get(search, WHOLE_GPU + 1):
         return
     offer = None
     for offer in for_gpus(request, ledger, gpu_type, within, unlike=True):
         yield Offer(offer.room, (min(offer.gpus, key=lambda gpu: gpu.memory_mib or 0),), 1)
     if offer is None:
-        ledger.futile.add(search)
+        ledger.futile[search] = request.share
 
 
 def _beside_gpus(request: Request, ledger: Ledger, within: int) -> Iterator[Offer]:

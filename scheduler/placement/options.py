@@ -2,8 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache, partial
+from operator import attrgetter
 from statistics import fmean
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -150,6 +151,13 @@ class OptionFinder:
             return first_for_share(request, ledger, within) is not None
         ways = dict.fromkeys((way.shape, way.gpu_type) for way in self.ways(request))
         return any(find(request, shape, ledger, kind, within) for shape, kind in ways)
+
+    def fitting(
+        self, requests: Iterable[Request], ledger: Ledger, within: int = EVERYWHERE
+    ) -> set[Request]:
+        """Those that have room. Small shares go first, since each may rule out the larger ones."""
+        in_order = sorted(requests, key=attrgetter("share"))
+        return {request for request in in_order if self.has_room(request, ledger, within)}
 
     def suitable_gpus(self, request: Request) -> int:
         """How many GPUs in service suit the request, busy or not."""

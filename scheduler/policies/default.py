@@ -1,7 +1,8 @@
 """The default policy: guarantees, fair shares, reservations, the ILP and backfill."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from math import inf
 
 from scheduler.draft import Draft
@@ -81,8 +82,8 @@ class _Cycle:
         def start(job: Job) -> bool:
             return self._start(job, self.options(job), spare=0)
 
-        if live := {request for request in self._requests if self._could_use_free_gpus(request)}:
-            overtaking.overtake(self.draft, self.order, start, live)
+        if self.draft.free.has_free_gpu():
+            overtaking.overtake(self.draft, self.order, start)
 
     def improve(self) -> None:
         draft, lifted = self.draft, len(self.draft.lifted)
@@ -98,7 +99,8 @@ class _Cycle:
         draft, free_gpus, least = self.draft, self.draft.free.free_gpus, self.draft.shares.least
         # Room only shrinks here, so a request that did not fit once is not tried again, except to
         # let each user's first job with that request reserve.
-        live = {request for request in self._requests if self._could_use_free_gpus(request)}
+        live = self._could_use(self._requests)
+        self._found_no_room.clear()
         live -= self._hopeless_shares(live, may_reserve)
         barred: set[object] = set()  # the rule keys of jobs that a cap, guarantee or booking stops
         wanted = sum(least(request) * self._requests[request] for request in live)
@@ -113,27 +115,41 @@ class _Cycle:
         for job in in_order if live else ():
             request, options = job.request, self.options(job)
             wanted, window = wanted - least(request), window - least(request)
-            spare = (sum(free_gpus.values()) * WHOLE_GPU - wanted) // WHOLE_GPU
+            free = sum(free_gpus.values())
+            spare = (free * WHOLE_GPU - wanted) // WHOLE_GPU
             if self._start(job, options, spare):
-                if not draft.free.has_free_gpu():
-                    live = {request for request in live if not request.least}
+                live -= self._left_without_room(live, free, may_reserve)
             elif not any(draft.permits(job, o.gpus, o.gpu_type) for o in draft.options(job)):
                 barred.add(self._rules_key(job))
             elif not self._pass_over(job, options, may_reserve):
                 live.discard(request)
             elif draft.windows.barring(job) and not draft.choose(job, draft.options(job)):
                 barred.add(self._rules_key(job))
+            if may_reserve and self._are_tries_spent():
+                may_reserve = False
+                live = draft.finder.fitting(live - self._found_no_room.keys(), draft.free)
             if not live or (window < 0 and not draft.uses("fill")):
                 break
 
+    def _left_without_room(
+        self, requests: set[Request], free_before: int, may_reserve: bool
+    ) -> set[Request]:
+        """The requests that are hopeless since a job took the last of the free GPUs."""
+        free = self.draft.free
+        if not free.has_free_gpu():
+            return {request for request in requests if request.least}
+        if free_before and not any(free.free_gpus.values()):
+            return self._hopeless_shares(requests, may_reserve)
+        return set()
+
     def _hopeless_shares(self, requests: set[Request], may_reserve: bool) -> set[Request]:
-        """Note afresh which shares find no room. Returns them, if they cannot reserve any either.
+        """Note which shares find no room. Returns them, if they cannot reserve any either.
 
         Each team's shares are requests of their own, too many to try one by one.
         """
-        has_room, free = self.draft.finder.has_room, self.draft.free
-        blocked = {r for r in requests if r.is_shared and not has_room(r, free)}
-        self._found_no_room = defaultdict(set, {request: set() for request in blocked})
+        shares = {request for request in requests if request.is_shared}
+        blocked = shares - self.draft.finder.fitting(shares, self.draft.free)
+        self._found_no_room = defaultdict(set, {r: set() for r in blocked} | self._found_no_room)
         return set() if may_reserve and not self.reservations.are_all_taken() else blocked
 
     def _rules_key(self, job: Job) -> object:
@@ -154,6 +170,12 @@ class _Cycle:
     def _has_tries_left(self, job: Job) -> bool:
         return self._tries[self._is_overdue(job)] < RESERVATIONS_TRIED
 
+    def _are_tries_spent(self) -> bool:
+        """Whether no waiting job will be tried for a reservation any more."""
+        if self._tries[False] < RESERVATIONS_TRIED:
+            return False
+        return self._tries[True] >= RESERVATIONS_TRIED or self.draft.oldest_s < self._patience_s
+
     def _is_futile(self, job: Job) -> bool:
         """Whether it is out, or its request is known not to fit and it would not reserve."""
         is_blocked = job.request in self._found_no_room and not self._has_tries_left(job)
@@ -164,6 +186,14 @@ class _Cycle:
         if job.id in draft.placed or job.id in draft.kept:
             return True
         return draft.caps.in_force and draft.shares.least(job.request) > draft.caps.room(job)
+
+    def _could_use(self, requests: Iterable[Request], within: int = EVERYWHERE) -> set[Request]:
+        """Those that could use the free GPUs. One answers for all that accept the same GPUs."""
+        alike = defaultdict(list)
+        for request in requests:
+            alike[request.suitability, request.least].append(request)
+        able = (each for each in alike.values() if self._could_use_free_gpus(each[0], within))
+        return set(chain.from_iterable(able))
 
     def _could_use_free_gpus(self, request: Request, within: int = EVERYWHERE) -> bool:
         """A part of a GPU counts for a whole job too, which must reserve it to get the rest."""
@@ -215,8 +245,8 @@ class _Cycle:
             return
         draft.free.give(kept)
         nodes = draft.cluster.mask(slot.node for slot in kept)
-        live = {r for r in self._requests if r.least and self._could_use_free_gpus(r, nodes)}
-        live = {request for request in live if draft.finder.has_room(request, draft.free, nodes)}
+        live = self._could_use((request for request in self._requests if request.least), nodes)
+        live = draft.finder.fitting(live, draft.free, nodes)
         guesses = draft.uses("likely_guests")
 
         def is_ruled_out(job: Job) -> bool:
@@ -227,7 +257,7 @@ class _Cycle:
         for tried, job in enumerate(guests if live else ()):
             brief = [o for o in self.options(job) if self.reservations.suits_as_guest(hold, job, o)]
             if draft.start(job, preemption.smallest(brief), nodes):
-                live = {request for request in live if self._could_use_free_gpus(request, nodes)}
+                live = self._could_use(live, nodes)
             if not live or tried == GUESTS_TRIED:
                 break
         draft.keep(owner, kept)
