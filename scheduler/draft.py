@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
-from itertools import groupby
+from itertools import chain, groupby
 from operator import attrgetter
 from statistics import median_low
 
@@ -29,11 +29,12 @@ from scheduler.model import (
     gpu_count,
     gpu_thousandths,
 )
+from scheduler.placement import slower_types
 from scheduler.placement.cluster import ANY, EVERYWHERE, index
-from scheduler.placement.fit import cheapest
 from scheduler.placement.holdings import holdings
 from scheduler.placement.mix import Mix
 from scheduler.placement.options import Option, option_finder, rank
+from scheduler.placement.slower_types import Place
 
 PREEMPTING = "preempting"
 
@@ -191,7 +192,10 @@ class Draft:
     def _first_fit(
         self, job: Job, options: Iterable[Option], within: int
     ) -> tuple[Option, Slots] | None:
-        """The first option that fits. Among options of equal rank, the best packed."""
+        """The first option that fits. Among options of equal rank, the best packed.
+
+        A job whose speeds are only guessed may take a later one, as `slower_types` says.
+        """
         request = job.request
         possible = (
             option
@@ -199,21 +203,45 @@ class Draft:
             if (not option.gpu_type or self.free.may_hold(request, option.gpu_type, option.gpus))
             and self.permits(job, option.gpus, option.gpu_type)
         )
-        for _, equals in groupby(possible, key=rank):
-            tried = [
-                (option, self.finder.fit(request, option, self.free, within, self.mix))
-                for option in equals
-            ]
-            if self.caps.by_type or request.is_shared:
-                tried = [(o, f) for o, f in tried if f and self.permits_on(job, f.slots(request))]
-            if best := cheapest(fit for _, fit in tried):
-                return next(option for option, fit in tried if fit is best), best.slots(request)
+        by_rank = (list(equals) for _, equals in groupby(possible, key=rank))
+        for equals in by_rank:
+            if places := self._places(job, equals, within):
+                best = min(places, key=lambda place: place[1].cost)
+                if self._may_go_slower(job, best[0]):
+                    best = self._or_slower(job, best, equals, chain.from_iterable(by_rank), within)
+                return best[0], best[1].slots(request)
         return None
+
+    def _places(self, job: Job, options: Iterable[Option], within: int) -> list[Place]:
+        """The best fit of each option that has one."""
+        request = job.request
+        fits = ((o, self.finder.fit(request, o, self.free, within, self.mix)) for o in options)
+        places = [(option, fit) for option, fit in fits if fit]
+        if self.caps.by_type or request.is_shared:
+            return [place for place in places if self.permits_on(job, place[1].slots(request))]
+        return places
+
+    def _may_go_slower(self, job: Job, best: Option) -> bool:
+        """Whether it takes whole GPUs of one node, and its speeds are only guessed."""
+        if job.profile.speeds.measured_types or job.request.is_shared or best.shape.nodes != 1:
+            return False
+        return bool(best.gpu_type) and len(self.cluster.types) > 1 and not self.mix.says_nothing
+
+    def _or_slower(
+        self, job: Job, best: Place, equals: list[Option], rest: Iterable[Option], within: int
+    ) -> Place:
+        free = slower_types.free_part(equals, self.free)
+        if free >= slower_types.ROOM_TO_SPARE:
+            return best
+        slower = self._places(job, slower_types.instead_of(best[0], equals, rest), within)
+        return slower_types.best_for_all(best, slower, free)
 
     def start(self, job: Job, options: Iterable[Option], within: int = EVERYWHERE) -> bool:
         """Place the job if one of the options fits. Returns whether one did."""
         if found := self.choose(job, options, within):
             self.assign(job, found[1])
+            if found[0].gives_way:
+                self.pinned.add(job.id)  # or the ILP, which sees only speed, would move it
         return found is not None
 
     def assign(self, job: Job, slots: Slots) -> None:

@@ -15,7 +15,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import TextIO, TypeVar
 
-from benchmarks.packing import openb, placing, protocol
+from benchmarks.packing import fgd, openb, placing, protocol
 from benchmarks.packing.openb import Pod
 from scheduler.model import Node
 from scheduler.text_files import UnreadableError
@@ -41,11 +41,13 @@ def print_row(name: str, nodes: Sequence[Node], pods: Sequence[Pod], seeds: int)
         raise SystemExit(f"{name}: no pod asks for a GPU, so the cluster would never fill.")
     draws = [protocol.arrivals(nodes, pods, seed) for seed in range(1, seeds + 1)]
     plain = [protocol.allocated(nodes, each, placing.by_best_fit(nodes, each)) for each in draws]
+    told = [protocol.allocated(nodes, each, fgd.by_fgd(nodes, each)) for each in draws]
     began = time.process_time()
     ours = [protocol.allocated(nodes, each, placing.by_scheduler(nodes, each)) for each in draws]
     cpu_s, ends = (time.process_time() - began) / seeds, [end for _, end in ours]
     spread = f"{min(ends):.2f} to {max(ends):.2f}"
-    print(f"| {name} | {_means(ours)} | {spread} | {_means(plain)} | {cpu_s:.0f} |", flush=True)
+    cells = name, _means(ours), spread, _means(told), _means(plain), f"{cpu_s:.0f}"
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def _means(figures: Sequence[tuple[float, float]]) -> str:
@@ -95,12 +97,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
             return
     except OSError as error:
         raise SystemExit(f"{error.filename}: {error.strerror}.") from None
-    print("| Pod list | gpuyard | Its seeds at 130% | Best fit | CPU s a seed |")
-    print("|---|---|---|---|---|")
+    print("| Pod list | gpuyard | Its seeds at 130% | FGD | Best fit | CPU s a seed |")
+    print("|---|---|---|---|---|---|")
     for name, pods in lists:
         for change in options.change or ["none"]:
             label = name if change == "none" else f"{name}, {change}"
-            print_row(label, nodes, protocol.changed(pods, change), options.seeds)
+            try:
+                changed = protocol.changed(pods, change)
+            except ValueError as error:
+                raise SystemExit(f"{label}: {error}.") from None
+            print_row(label, nodes, changed, options.seeds)
 
 
 if __name__ == "__main__":

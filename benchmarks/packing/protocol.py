@@ -1,6 +1,7 @@
 """The protocol of Weng et al. (ATC 2023): overfill the cluster, and see how much is allocated."""
 
 import random
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
@@ -10,19 +11,48 @@ from scheduler.model import Node, Request, Slot
 
 ARRIVED_PERCENT = 130
 
-# Other mixes, made from a list. Each gives the requests that stand in place of one.
-CHANGES: dict[str, Callable[[Request], list[Request]]] = {
-    "none": lambda r: [r],
-    "only-shares": lambda r: [r] if r.share or not r.least else [],
-    "no-shares": lambda r: [] if r.share else [r],
-    "other-shares": lambda r: [replace(r, share=-r.share % WHOLE_GPU)],
-    "more-cpus": lambda r: [replace(r, cpus=(r.cpus or 0) * 5 // 4)],
-    "more-cpu-pods": lambda r: [r] if r.least else [r, r],
+Change = Callable[[Sequence[Pod]], list[Pod]]
+
+
+def _each(change: Callable[[Request], list[Request]]) -> Change:
+    """`change` gives the requests that stand in place of one."""
+    return lambda pods: [Pod(pod.name, new) for pod in pods for new in change(pod.request)]
+
+
+def _part(is_of_kind: Callable[[Request], bool], percent: int) -> Change:
+    """The GPU pods are drawn anew, so that those of a kind ask for so much of all that is asked."""
+
+    def change(pods: Sequence[Pod]) -> list[Pod]:
+        with_gpus = [pod for pod in pods if pod.thousandths]
+        kinds = [is_of_kind(pod.request) for pod in with_gpus]
+        asked = Counter[bool]()
+        for pod, kind in zip(with_gpus, kinds, strict=True):
+            asked[kind] += pod.thousandths
+        if len(asked) < 2:
+            raise ValueError("the list needs GPU pods of that kind, and of another")
+        weights = [(percent if kind else 100 - percent) / asked[kind] for kind in kinds]
+        drawn = random.Random(0).choices(with_gpus, weights, k=len(with_gpus))
+        return drawn + [pod for pod in pods if not pod.thousandths]
+
+    return change
+
+
+# Other mixes, made from a list.
+CHANGES: dict[str, Change] = {
+    "none": list,
+    "only-shares": _each(lambda r: [r] if r.share or not r.least else []),
+    "no-shares": _each(lambda r: [] if r.share else [r]),
+    "other-shares": _each(lambda r: [replace(r, share=-r.share % WHOLE_GPU)]),
+    "more-cpus": _each(lambda r: [replace(r, cpus=(r.cpus or 0) * 5 // 4)]),
+    "more-cpu-pods": _each(lambda r: [r] if r.least else [r, r]),
+    **{f"shares-{n}": _part(lambda r: r.is_shared, n) for n in (20, 60, 80, 100)},
+    **{f"multi-gpu-{n}": _part(lambda r: r.least > 1, n) for n in (20, 30, 40)},
+    **{f"named-types-{n}": _part(lambda r: bool(r.gpu_types), n) for n in (10, 20, 25)},
 }
 
 
 def changed(pods: Sequence[Pod], change: str) -> list[Pod]:
-    return [Pod(pod.name, request) for pod in pods for request in CHANGES[change](pod.request)]
+    return CHANGES[change](pods)
 
 
 def capacity(nodes: Sequence[Node]) -> int:

@@ -37,6 +37,11 @@ class Fit(NamedTuple):
     cost: tuple[int, ...]  # lower is better
     split: list[tuple[Offer, int]]
 
+    @property
+    def packing(self) -> Cost:
+        """The end of `cost`, which begins with the numbers of nodes and racks."""
+        return Cost._make(self.cost[2:])
+
     def slots(self, request: Request) -> Slots:
         if request.is_shared:
             room, (gpu,), _ = self.split[0][0]

@@ -27,7 +27,7 @@ SMALL_FIRST = (
 )
 GRAIN = 20  # thousandths of a GPU: losses closer than this are equal, and the tighter fit wins
 REMEMBERED = 20_000
-ORDINARY = Request()  # one such job is always expected
+ORDINARY = Request()  # one such job is always expected, on every node with GPUs
 
 
 # What a job needs of one node, as a row of floats: its weight, GPUs, CPUs and memory (0 for the
@@ -53,6 +53,9 @@ class _Needs(dict[Request, Need | None]):
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._sizes = [sum(len(n.gpus) for n in cluster.each(kind)) for kind in cluster.kinds]
+        # Not ORDINARY's own need: it has no account, so most real nodes would not serve it.
+        amounts = (WHOLE_GPU if size else 0 for size in self._sizes)
+        self.ordinary: Need = array("d", (1, 1, 0, 0, *amounts)).tobytes()
 
     def __missing__(self, request: Request) -> Need | None:
         if len(self) > REMEMBERED:
@@ -99,8 +102,9 @@ class Mix:
 
     @cached_property
     def _jobs(self) -> dict[Need, int]:
-        needs, jobs = _needs(self._cluster), dict[Need, int]()
-        for counts in (*self._counts, {ORDINARY: 1}):
+        needs = _needs(self._cluster)
+        jobs = {needs.ordinary: 1}
+        for counts in self._counts:
             for request, number in counts.items():
                 if need := needs[request]:
                     jobs[need] = jobs.get(need, 0) + number

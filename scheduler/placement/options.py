@@ -43,6 +43,7 @@ class Option(NamedTuple):
     is_tightest: bool
     is_exploring: bool = False  # its rate is optimistic, so that an untried type gets tried
     packs_first: bool = False  # a share, whose guessed speed counts for less than packing
+    gives_way: bool = False  # it was chosen over a faster type, which later jobs need more
 
 
 class OptionFinder:

@@ -3,7 +3,9 @@
 import random
 from dataclasses import replace
 
-from scheduler.model import Run, Slot
+import pytest
+
+from scheduler.model import Request, Run, Slot
 from scheduler.placement.cluster import Cluster
 from scheduler.placement.fit import Shape, find
 from scheduler.placement.ledger import Ledger
@@ -59,11 +61,43 @@ def test_an_idle_node_stays_idle_though_no_large_job_has_come_yet():
     assert layout([node("a", 8), node("b", 8), full], job(cpus=1), running) == {"b": 1}
 
 
-def test_speed_outranks_packing_except_where_it_is_guessed_for_a_share():
+def test_with_room_to_spare_speed_outranks_packing_unless_it_is_guessed_for_a_share():
     nodes, running = [node("a", 2), node("v", 2, "v100")], [on("v/0", 500)]
     assert gpu_for(job(), nodes, running) == "a/0"
     assert gpu_for(job(share=500, speeds=speeds(a100=2, v100=1)), nodes, running) == "a/0"
     assert gpu_for(job(share=500), nodes, running) == "v/0"
+
+
+@pytest.mark.parametrize(
+    ("busy", "slow_type", "measured", "best"),
+    [
+        (2, "p100", {}, "slow"),
+        (1, "p100", {}, "fast"),  # there is room to spare
+        (2, "p100", {"speeds": speeds(v100=1, p100=0.6)}, "fast"),
+        (2, "k80", {}, "fast"),  # far too slow
+    ],
+)
+def test_on_a_guess_a_small_job_spares_the_last_fast_node(busy, slow_type, measured, best):
+    taken = [node(f"n{n}", 4, "v100") for n in range(busy)]
+    running = [held(each.name, 4, cpus=4) for each in taken]
+    full, seen = elsewhere(*(job(cpus=1) for _ in range(8 * busy)))
+    nodes = [*taken, full, node("fast", 4, "v100"), node("slow", 1, slow_type)]
+    assert layout(nodes, job(cpus=1, **measured), running + seen) == {best: 1}
+
+
+@pytest.mark.parametrize("gpus", [0, 2])
+def test_a_job_without_gpus_is_placed_though_no_gpu_suits_any_job(gpus):
+    nodes = [replace(node("a", gpus), needs_account=True, sharing="never")]
+    plain = job(0, cpus=1)
+    plain = replace(plain, request=replace(plain.request, account="ada"))
+    assert [start.job for start in plan(nodes, [job(share=500), plain]).starts] == [plain.id]
+
+
+def test_an_ordinary_job_is_expected_on_nodes_that_need_an_account():
+    nodes = [replace(n, needs_account=True) for n in (node("a", 2, cpus=8), node("b", 2, cpus=64))]
+    ledger, plain = Ledger.without(Cluster(nodes)), Request((0,), cpus=8, account="ada")
+    mix = Mix(ledger.cluster, {Request(share=500): 1})
+    assert find(plain, Shape(0, 1), ledger, "", mix=mix).slots(plain)[0].node == "b"
 
 
 def test_the_mix_never_changes_whether_a_job_fits_and_its_order_changes_nothing():

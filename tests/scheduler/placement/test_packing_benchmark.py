@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks.packing import openb, protocol
+from benchmarks.packing import fgd, openb, protocol
 from benchmarks.packing.__main__ import main
 
 NODES = "sn,cpu_milli,memory_mib,gpu,model\na,8000,1000,2,T4\nb,4000,1000,1,G2\nc,1000,1000,0,\n"
@@ -45,3 +45,22 @@ def test_a_bad_row_is_named(tmp_path, pod, error):
 def test_a_list_is_cut_or_filled_to_ask_for_130_percent(copies):
     pods = openb.read_pods(f"{HEADER}p,1,1,1,100,".encode()) * copies
     assert len(protocol.arrivals(openb.read_nodes(NODES.encode()), pods, seed=1)) == 39
+
+
+def test_fgd_leaves_the_gap_that_the_usual_share_fits():
+    nodes = openb.read_nodes(b"sn,cpu_milli,memory_mib,gpu,model\na,8000,1000,2,T4")
+    for usual, joined in ((400, 1), (550, 0)):
+        shares = [600, 450, 150, *[usual] * 60]
+        rows = (f"p{n},1,1,1,{share}," for n, share in enumerate(shares))
+        slots = list(fgd.by_fgd(nodes, openb.read_pods((HEADER + "\n".join(rows)).encode())))
+        assert slots[2].gpus == slots[joined].gpus != slots[1 - joined].gpus
+        assert [slot is not None for slot in slots[3:6]] == [True, usual == 400, False]
+
+
+def test_a_mix_is_drawn_to_ask_for_the_part_that_it_names():
+    pods = openb.read_pods((HEADER + "\n".join(PODS)).encode()) * 400
+    drawn = protocol.changed(pods, "shares-60")
+    shares = sum(pod.request.share for pod in drawn)
+    assert shares / sum(pod.thousandths for pod in drawn) == pytest.approx(0.6, abs=0.03)
+    with pytest.raises(ValueError, match="needs GPU pods of that kind"):
+        protocol.changed(pods[:1], "shares-60")

@@ -8,6 +8,7 @@ from scheduler.model import Run, Slot
 from scheduler.placement.cluster import Cluster
 from scheduler.placement.fit import Shape, place, shape_for
 from scheduler.placement.ledger import Ledger
+from scheduler.placement.offers import first_for_share
 from tests.scheduler.builders import job, node
 
 
@@ -87,3 +88,15 @@ def test_taking_and_giving_in_any_order_agrees_with_a_fresh_count():
         fresh = Ledger.without(cluster, running)
         assert (ledger.rooms, ledger.with_part) == (fresh.rooms, fresh.with_part)
         assert (ledger.with_free, ledger.free_gpus) == (fresh.with_free, fresh.free_gpus)
+
+
+def test_a_share_that_finds_no_room_rules_out_larger_ones_only_until_some_is_given_back():
+    first = on("a/0", 600)
+    ledger = Ledger.without(Cluster([node("a", 1)]), [first])
+
+    def fits(share):
+        return first_for_share(job(share=share).request, ledger) is not None
+
+    assert [fits(500), fits(700), fits(400)] == [False, False, True]
+    ledger.give(first.slots)
+    assert fits(700)
