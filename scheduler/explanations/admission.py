@@ -60,8 +60,7 @@ def misfit(request: Request, gpus: int, installed: Ledger) -> Refusal:
         if is_shut_out or shape_for(as_admin, gpus, installed):
             return ADMINS_ONLY
     return (
-        (_no_share(request, installed) if request.is_shared else None)
-        or _no_node(request, installed)
+        (_no_share if request.is_shared else _no_node)(request, installed)
         or (_no_such_gpu(request, installed) if gpus else None)
         or _too_many(request, gpus, installed)
         or _short_of_host(request, gpus, installed)

@@ -9,7 +9,7 @@ from scheduler.placement.cluster import Cluster
 from scheduler.placement.fit import Shape, place, shape_for
 from scheduler.placement.ledger import Ledger
 from scheduler.placement.offers import first_for_share
-from tests.scheduler.builders import job, node
+from tests.scheduler.builders import job, node, plan
 
 
 def on(uuid, share, team="t"):
@@ -100,3 +100,9 @@ def test_a_share_that_finds_no_room_rules_out_larger_ones_only_until_some_is_giv
     assert [fits(500), fits(700), fits(400)] == [False, False, True]
     ledger.give(first.slots)
     assert fits(700)
+
+
+@pytest.mark.parametrize("sharing", ["never", "team"])
+def test_a_share_is_told_that_the_cluster_has_no_gpus(sharing):
+    (reason,) = plan([node("a", 0, sharing=sharing)], [job(share=500)]).waiting.values()
+    assert "needs 0.5 GPUs, and the cluster has 0" in reason.text
