@@ -1,7 +1,9 @@
 """The default policy: guarantees, fair shares, reservations, the ILP and backfill."""
 
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import chain
 from math import inf
 
@@ -49,7 +51,9 @@ class _Cycle:
     def __init__(self, draft: Draft) -> None:
         self.draft = draft
         self.reservations = Reservations(draft)
-        self.delays = Delays(draft, for_type_s=SlowGpus(draft, self.window).patience_s)
+        # A loop of references would leave each round's draft to a full garbage collection.
+        window = partial(_Cycle.window, weakref.proxy(self))
+        self.delays = Delays(draft, for_type_s=SlowGpus(draft, window).patience_s)
         self._requests = draft.shares.requests
         self._tries = Counter[bool]()  # by whether the job was overdue
         self._found_no_room: dict[Request, set[str]] = defaultdict(set)  # for these users

@@ -4,6 +4,7 @@ import gc
 import weakref
 
 from scheduler import learned_speeds
+from scheduler.draft import Draft
 from scheduler.learned_speeds import Run
 from scheduler.placement.cluster import index
 from scheduler.placement.options import option_finder
@@ -31,3 +32,16 @@ def test_a_workloads_earlier_speeds_go_with_the_last_job_that_had_them():
         earlier.append(weakref.ref(speeds))
     gc.collect()
     assert [each() for each in earlier[:-3]] == [None] * 26
+
+
+def test_a_round_leaves_no_draft_to_the_garbage_collector():
+    def drafts():
+        return sum(type(each) is Draft for each in gc.get_objects())
+
+    gc.disable()
+    try:
+        before = drafts()
+        plan([node("a", 2)], [job(share=500), job(), job(2)])
+        assert drafts() == before
+    finally:
+        gc.enable()
