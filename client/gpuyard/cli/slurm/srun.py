@@ -7,6 +7,7 @@ import shlex
 import signal
 import sys
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -64,7 +65,11 @@ def answered(context: click.Context, launch: Launch) -> bool:
 def _running_job(text: str) -> int:
     if not text.isdecimal():
         raise click.ClickException(f"A job's id is a number, not {text!r}.")
-    if (job := Client().job(int(text))).state != "running":
+    job = Client().job(int(text))
+    while job.state == "starting":  # squeue shows it as running, and its script may have begun
+        time.sleep(0.1)
+        job.refresh()
+    if job.state != "running":
         raise click.ClickException(f"Job {job.id} is not running. {job.reason}")
     return job.id
 
