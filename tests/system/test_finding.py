@@ -6,6 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.client.test_completion import completed
+from tests.support.waiting import wait_for
 
 
 @pytest.mark.needs("browser")
@@ -38,5 +39,8 @@ def test_a_terminal_finds_what_the_page_finds(site, open_page, tmp_path):
     words = ("gpuyard", "jobs", "--json", "--search", "äRGER today")
     found = json.loads(site.run(*words, env=signed_in | {"TZ": zone}).stdout)
     assert [each["id"] for each in found] == [job.id]
-    assert completed(tmp_path, ["gpuyard logs "], **signed_in) == [f"gpuyard logs {job.id}"]
+    # Tab gives up on a portal that is slow to answer.
+    wait_for(
+        lambda: completed(tmp_path, ["gpuyard logs "], **signed_in) == [f"gpuyard logs {job.id}"]
+    )
     assert "Total" in site.run("gpuyard", "usage", "--during", "last-week", env=signed_in).stdout
