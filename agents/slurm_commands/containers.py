@@ -34,12 +34,15 @@ _FOR_RUNTIME = re.compile(
     r"(HOME|USER|LOGNAME|LANG|TERM|GPUYARD_WORKER_KEY|(?i:(https?|no)_proxy))$"
     r"|APPTAINER_(CACHEDIR|TMPDIR|DOCKER_USERNAME|DOCKER_PASSWORD)$|REGISTRY_AUTH_FILE$"
 )
-# Apptainer gives each task a user namespace, and MPI's quickest ways to share memory cross none.
+# A task may get a user namespace of its own, and MPI's quickest ways to share memory cross none.
 _ACROSS_NAMESPACES = {
     "UCX_POSIX_USE_PROC_LINK": "n",
     "UCX_TLS": "^cma",
     "OMPI_MCA_btl_vader_single_copy_mechanism": "none",
 }
+# MPI takes tasks with separate IPC namespaces for separate machines. It then uses TCP, over which
+# MPICH 4.0 can hang as it ends. Podman would mount the node's /dev/mqueue, which may not exist.
+_SHARED_IPC = ("--ipc=host", "--tmpfs=/dev/mqueue")
 _RUNTIME_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
@@ -287,6 +290,7 @@ class _Podman(_Runtime):
             self.call("/bin/sh", "-c", self._podman.fetch(image, is_quiet=True))
         return [
             *self._podman.command("run", "--pid=host", "--uts=host", "--interactive"),
+            *_SHARED_IPC,
             *(f"--name={self._container}", f"--env={_SETUP}"),
             *(["--tty", "--detach-keys="] if os.isatty(0) else []),
             "--user=0" if self.is_root else "--userns=keep-id",
@@ -300,7 +304,7 @@ class _Podman(_Runtime):
         """It has only the task's own GPUs, which count from 0."""
         counted = ",".join(map(str, range(len(self.gpus))))
         env = {**self.env, **({"CUDA_VISIBLE_DEVICES": counted} if self.gpus else {})}
-        return self.own_variables() | {_SETUP: self.setup(env)}
+        return self.own_variables() | {_SETUP: self.setup({**_ACROSS_NAMESPACES, **env})}
 
     def own_variables(self) -> dict[str, str]:
         return super().own_variables() | self._podman.variables()

@@ -106,6 +106,12 @@ def test_mpi_ranks_in_containers_find_each_other(lab):
     assert output.count("of 2 on n: sum 1") == 6, output
 
 
+def test_tasks_have_the_jobs_ipc_namespace_so_that_mpi_uses_shared_memory(lab):
+    body = 'ipcmk --shmem 4711; srun -n2 --container-image "$IMAGE" cat /proc/sysvipc/shm'
+    code, output = run(lab, body)
+    assert (code, output.split().count("4711")) == (0, 2), output
+
+
 def test_a_cancelled_step_was_in_the_jobs_cgroup_and_leaves_nothing(lab):
     task = "(trap '' TERM; setsid sleep 600) & trap 'echo saved' TERM; sleep 600 & wait; sleep 600"
     key = start(lab, f'srun --container-image "$IMAGE" bash -c "{task}"')
