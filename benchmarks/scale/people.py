@@ -6,12 +6,16 @@ import random
 import re
 import time
 from collections import defaultdict
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import httpx
 from websockets.asyncio.client import connect
+from websockets.exceptions import WebSocketException
 
 from benchmarks.scale import world
+from benchmarks.scale.progress import say
 
 OPEN_PAGES = ("/", "/", "/", "/jobs/mine/", "/queue/", "/jobs/{running}/", "/nodes/{node}/")
 CLICKED_PAGES = (
@@ -36,6 +40,7 @@ SPREAD_S = 1.5
 class Timings:
     answers_s: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     ages_s: list[float] = field(default_factory=list)  # of an overview, when the next replaces it
+    failures: int = 0
 
 
 class People:
@@ -48,7 +53,17 @@ class People:
     async def run(self) -> None:
         await self._look_around()
         browsers = self._keys.people[1 : 1 + len(self._keys.nodes) // world.NODES_A_BROWSER]
-        await asyncio.gather(self._click(), self._submit(), *map(self._browse, browsers))
+        tabs = (self._keep_playing(partial(self._browse, each)) for each in browsers)
+        await asyncio.gather(*map(self._keep_playing, (self._click, self._submit)), *tabs)
+
+    async def _keep_playing(self, role: Callable[[], Awaitable[None]]) -> None:
+        """A failure is counted, and does not end the run."""
+        while True:
+            try:
+                await role()
+            except* (httpx.HTTPError, WebSocketException, OSError) as failed:
+                self.timings.failures += len(failed.exceptions)
+                say(f"Failed: {failed.exceptions}")
 
     async def _ask(
         self, what: str, person: world.Person, path: str, body: object = None
@@ -98,7 +113,9 @@ class People:
         page = (await self._ask("Redraws", person, path)).text
         polls = [self._poll(person, address, BANNERS_EVERY_S) for address in _all("url", page)[:1]]
         polls += [self._poll(person, address, CHART_EVERY_S) for address in _all("charts", page)]
-        await asyncio.gather(self._follow(person, path, page), *polls)
+        async with asyncio.TaskGroup() as tab:
+            for part in (self._follow(person, path, page), *polls):
+                tab.create_task(part)
 
     async def _poll(self, person: world.Person, path: str, every_s: float) -> None:
         while True:

@@ -4,7 +4,7 @@ import asyncio
 import multiprocessing
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -19,6 +19,7 @@ import psycopg
 from benchmarks.deployment import Deployment
 from benchmarks.scale import agents, world
 from benchmarks.scale.people import People, Timings
+from benchmarks.scale.progress import say
 from tests.support.waiting import free_port
 
 FRESH = multiprocessing.get_context("spawn")
@@ -28,7 +29,7 @@ APART = (
     "POST /api/v1/jobs/",
 )  # so many that they would hide the rest
 WARM_UP_S, MEMORY_POINTS, MEMORY_POINTS_SHOWN = 60, 120, 6
-FULL = 0.95
+FULL, PATIENCE_S = 0.95, 300
 
 
 def seeded(env: dict[str, str], nodes: int, **options: Any) -> world.Keys:
@@ -45,22 +46,28 @@ def prepare(site: Deployment, nodes: int, **options: Any) -> world.Keys:
         return pool.submit(seeded, site.env, nodes, **options).result()
 
 
-def measure(site: Deployment, keys: world.Keys, seconds: float) -> dict[str, str]:
+def measure(site: Deployment, keys: world.Keys, seconds: float) -> Iterator[dict[str, str]]:
+    """Each step's figures, as soon as it is done."""
+    say("Starting the portal and the agents.")
     site.start()
     site.start_web("agents", port := free_port())  # as in docker-compose.yml
     nodes = FRESH.Process(target=agents.serve, args=(f"http://127.0.0.1:{port}", keys.nodes))
     nodes.start()
     try:
-        began = time.monotonic()
-        while not _is_full(site, keys.people[0]):
-            time.sleep(2)
-        filled = {"From the start to 95% of the GPUs at work": f"{time.monotonic() - began:.0f} s"}
-        figures = asyncio.run(_watch(site, People(site.url, keys), seconds)) | filled
-        return figures | {
-            "From SIGKILL of their web until all agents are back": _restart(site, port)
-        }
+        filled = _time_until(lambda: _is_full(site, keys.people[0]), time.monotonic())
+        yield {"From the start to 95% of the GPUs at work": filled}
+        yield asyncio.run(_watch(site, People(site.url, keys), seconds))
+        yield {"From SIGKILL of their web until all agents are back": _restart(site, port)}
     finally:
         nodes.terminate()
+
+
+def _time_until(is_done: Callable[[], bool], began: float) -> str:
+    while not is_done():
+        if time.monotonic() - began > PATIENCE_S:
+            return f"over {PATIENCE_S} s"
+        time.sleep(1)
+    return f"{time.monotonic() - began:.0f} s"
 
 
 def _get(site: Deployment, person: world.Person, route: str) -> Any:
@@ -76,9 +83,7 @@ def _restart(site: Deployment, port: int) -> str:
     since = datetime.now(UTC).isoformat()
     with psycopg.connect(site.env["DATABASE_URL"], autocommit=True) as database:
         away = "SELECT 1 FROM inventory_node WHERE connected_at IS NULL OR last_seen_at < %s"
-        while database.execute(away, [since]).rowcount:
-            time.sleep(1)
-    return f"{time.monotonic() - began:.0f} s"
+        return _time_until(lambda: not database.execute(away, [since]).rowcount, began)
 
 
 def _is_full(site: Deployment, person: world.Person) -> bool:
@@ -99,6 +104,9 @@ async def _watch(site: Deployment, people: People, seconds: float) -> dict[str, 
             load.result()
         minutes.append((time.monotonic() - began) / 60)
         memory.append(await asyncio.to_thread(_sums, groups, _pss_mb))
+        if int(minutes[-1]) > int(minutes[-2] if point > 1 else 0):
+            sizes = ", ".join(f"{name} {mb:.1f}" for name, mb in memory[-1].items())
+            say(f"Minute {minutes[-1]:.0f}, in MB: {sizes}")
     figures = _summary(people.timings)
     for name, cpu_s in _sums(groups, _cpu_s).items():
         figures[f"CPU of one core: {name}"] = f"{(cpu_s - before[name]) / seconds:.0%}"
@@ -133,6 +141,7 @@ def _summary(timings: Timings) -> dict[str, str]:
     return {what: in_words(took) for what, took in (routes | alike).items()} | {
         "The slowest": f"{slowest}: {in_words(routes[slowest])}",
         "Live view's age": age,
+        "Failed requests and sockets": str(timings.failures),
     }
 
 

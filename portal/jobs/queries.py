@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 
 import django_filters
 from django.core.exceptions import ValidationError
-from django.db.models import Count, Exists, OuterRef, Prefetch, Q, QuerySet, Sum
+from django.db.models import Count, Exists, OuterRef, Prefetch, Q, QuerySet, Subquery, Sum
 from django.db.models.functions import Coalesce
 from django.http import QueryDict
 from django_filters.utils import translate_validation
@@ -132,7 +132,7 @@ class JobFilter(django_filters.FilterSet):  # type: ignore[misc]
     """Only by what the searcher sees, or a filter would give the rest away."""
 
     state = django_filters.MultipleChoiceFilter(choices=State.choices, distinct=False)
-    owner = django_filters.CharFilter("owner__username")
+    owner = django_filters.CharFilter(label="Owner username", method="of_owner")
     team = django_filters.CharFilter("team__name")
     name = django_filters.CharFilter("given_name")
     node = django_filters.CharFilter(method="on_node")
@@ -160,6 +160,10 @@ class JobFilter(django_filters.FilterSet):  # type: ignore[misc]
     def __init__(self, *args: Any, searcher: User | None = None, **options: Any) -> None:
         super().__init__(*args, **options)
         self.searcher = searcher or self.request.user
+
+    def of_owner(self, jobs: QuerySet[Job], _name: str, username: str) -> QuerySet[Job]:
+        """With a join, PostgreSQL would read everybody's jobs until it had a page of these."""
+        return jobs.filter(owner=Subquery(User.objects.filter(username=username).values("pk")))
 
     def on_node(self, jobs: QuerySet[Job], _name: str, node: str) -> Any:
         return jobs.filter(pk__in=Worker.objects.filter(node__name=node).values("attempt__job"))

@@ -1,4 +1,4 @@
-"""Run the garbage collector after every few MiB of requests and answers.
+"""Run the garbage collector each minute, and after every few MiB of requests and answers.
 
 Requests, views and serializers refer to each other, so only the collector frees what they hold.
 It counts objects, not bytes. Left to itself, it lets 100 submissions of 1 MB add 288 MiB to the
@@ -6,8 +6,10 @@ process; with this they add 27.
 """
 
 import gc
+from time import sleep
 
 COLLECT_AFTER_BYTES = 16 << 20
+COLLECT_EVERY_S = 60
 _uncollected_bytes = 0  # without a lock, since a lost addition only delays a collection
 
 
@@ -16,4 +18,11 @@ def add(size: int) -> None:
     _uncollected_bytes += size
     if _uncollected_bytes >= COLLECT_AFTER_BYTES:
         _uncollected_bytes = 0
+        gc.collect()
+
+
+def keep_collecting() -> None:
+    """Or a process that leaves few cycles grows for ten minutes and more between collections."""
+    while True:
+        sleep(COLLECT_EVERY_S)
         gc.collect()

@@ -7,7 +7,6 @@ differently in each of several futures.
 import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
 from hashlib import blake2b
 from statistics import NormalDist
 
@@ -61,6 +60,7 @@ def run_futures(
     drawn: int = DRAWN,
 ) -> list[Future]:
     """The central future, then the drawn ones. It gets as much computing time as they together."""
+    _chances.forget_ended(snapshot)
     futures = [Future() for _ in range(1 + drawn * any(_unknown(snapshot)))]
     central, *others = (
         _rounds(snapshot, policy, set(until_started), number, future)
@@ -110,7 +110,7 @@ def _world(snapshot: Snapshot, policy: Policy, number: int) -> World:
     def drawn(job: Job, run: Run | None, rate: float) -> SimJob:
         """With endless work if it runs to its time limit, or if nothing says when it ends."""
         ran_s, times = age_s(job, run, snapshot.now), lengths.run_times(job, run)
-        left_s = times.left_s(ran_s, _chances(job.id, job.user, job.request.least)[number])
+        left_s = times.left_s(ran_s, _chances[job.id, job.user, job.request.least][number])
         limit_s = (job.time_limit_s or math.inf) - (snapshot.now - run.started_at if run else 0)
         if left_s >= limit_s or (by_limits and not times.runs):
             left_s = math.inf
@@ -138,8 +138,22 @@ def _world(snapshot: Snapshot, policy: Policy, number: int) -> World:
     return world
 
 
-@lru_cache(maxsize=20_000)
-def _chances(job: int, user: str, gpus: int) -> tuple[float, ...]:
+class _Chances(dict[tuple[int, str, int], tuple[float, ...]]):
+    def __missing__(self, key: tuple[int, str, int]) -> tuple[float, ...]:
+        found = self[key] = _chances_of(*key)
+        return found
+
+    def forget_ended(self, snapshot: Snapshot) -> None:
+        live = {job.id for job in _unknown(snapshot)}
+        for key in self.copy():  # another thread may change it
+            if key[0] not in live:
+                self.pop(key, None)
+
+
+_chances = _Chances()
+
+
+def _chances_of(job: int, user: str, gpus: int) -> tuple[float, ...]:
     """Where in its distribution the job falls in each future.
 
     The drawn futures divide the distribution evenly between them. The draws are the job's own for

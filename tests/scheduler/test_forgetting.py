@@ -6,9 +6,11 @@ import weakref
 from scheduler import learned_speeds
 from scheduler.draft import Draft
 from scheduler.learned_speeds import Run
+from scheduler.model import Policy
 from scheduler.placement.cluster import index
 from scheduler.placement.options import option_finder
-from tests.scheduler.builders import held, job, node, plan
+from scheduler.sim import forward
+from tests.scheduler.builders import cluster, held, job, node, plan
 
 
 def learned(rate):
@@ -45,3 +47,12 @@ def test_a_round_leaves_no_draft_to_the_garbage_collector():
         assert drafts() == before
     finally:
         gc.enable()
+
+
+def test_a_forecast_keeps_the_draws_only_of_jobs_that_have_not_ended():
+    for _ in range(3):
+        waiting = job()
+        forward.run_futures(
+            cluster([node("a", 1)], [waiting]), Policy(), [waiting.id], lambda: True
+        )
+    assert [key[0] for key in forward._chances] == [waiting.id]

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from django.db.models import Sum
+from django.db.models import Q, Sum
 from django.utils import timezone
 
 from portal.jobs import limits
@@ -42,11 +42,15 @@ def of(user: User) -> list[Allowance]:
     by_holder = {budget.holder: budget for budget in budgets.current(timezone.now())}
 
     def allowance(kind: str, holder: Team | User, guarantee: int) -> Allowance:
-        placed = holder.jobs.filter(state__in=PLACED)  # or the join begins with all that it has run
-        claims = GpuClaim.objects.filter(ended_at=None, worker__attempt__job__in=placed)
-        held = Counter(dict(claims.order_by().values_list("gpu__type").annotate(Sum("share"))))
         queued = limits.queued(holder).count()
-        return Allowance(kind, holder, guarantee, held, queued, by_holder.get(holder))
+        return Allowance(kind, holder, guarantee, _held(holder), queued, by_holder.get(holder))
 
     teams = (allowance("team", team, team.for_scheduler().guarantee) for team in user.own_teams)
     return [allowance("user", user, user.guaranteed_gpus), *teams]
+
+
+def _held(holder: Team | User) -> Counter[str]:
+    """A filter for open claims would tempt PostgreSQL to begin with the whole cluster's."""
+    claims = GpuClaim.objects.filter(worker__attempt__job__in=holder.jobs.filter(state__in=PLACED))
+    held = Sum("share", filter=Q(ended_at=None), default=0)
+    return +Counter(dict(claims.order_by().values_list("gpu__type").annotate(held=held)))

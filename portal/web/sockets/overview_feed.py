@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, ValidationError
 from portal.core import bus
 from portal.reports.overview import NodeView
 from portal.reports.shared_overview import SharedOverview
-from portal.web.templatetags.gpu_map import caption_key, gpu_tile, node_caption
+from portal.web.templatetags.gpu_map import caption_key, drawing
 
 MOST_NODES = 128
 REDRAWS_A_SECOND = 3  # by all browsers of one process together, unless their own jobs change
@@ -47,8 +47,10 @@ class Feed:
             n for n in nodes if wanted and wanted.tiles and self._versions.get(n.name) != n.version
         ]
         self._versions |= {node.name: node.version for node in changed}
-        tiles = {gpu.uuid: gpu_tile(gpu, self._reader) for node in changed for gpu in node.gpus}
-        tiles |= {caption_key(node): node_caption(node, self._reader) for node in changed}
+        tiles: dict[str, str] = {}
+        for node in changed:
+            drawn = drawing(node, self._reader)
+            tiles |= {**drawn.tiles, caption_key(node): drawn.caption}
         pause_s = bus.listeners(bus.CLUSTER) // REDRAWS_A_SECOND
         own = f'"pause_s":{pause_s},"gpus":{{{values}}},"tiles":{json.dumps(tiles)}'
         return f"{{{shared.head},{own}}}"

@@ -5,8 +5,9 @@ These are tags rather than templates, since a page draws hundreds and the socket
 
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import lru_cache
 from itertools import groupby
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from django import template
 from django.urls import reverse
@@ -34,14 +35,37 @@ SIGNS = {"free": "free", "reserved": "◷", "drained": "⊘", "occupied": "!"}
 NOTE_CHARACTERS = 80
 
 
+class Drawing(NamedTuple):
+    tiles: dict[str, str]  # by GPU, without their live values
+    caption: str
+
+
+# By reader. They go with the node's view, which a new one replaces when the node changes.
+_drawings = WeakKeyDictionary[NodeView, dict[str, Drawing]]()
+
+
+def drawing(node: NodeView, reader: str) -> Drawing:
+    """All who hold nothing on the node share one."""
+    reader = reader if any(_holds(reader, gpu) for gpu in node.gpus) else ""
+    known = _drawings.setdefault(node, {})
+    if reader not in known:
+        tiles = {gpu.uuid: _any_tile(gpu, reader) for gpu in node.gpus}
+        known[reader] = Drawing(tiles, _caption(node, reader))
+    return known[reader]
+
+
 @register.simple_tag
 def gpu_tiles(node: NodeView, overview: Overview, reader: str) -> str:
-    return mark_safe("".join(gpu_tile(gpu, reader, overview.utilization(gpu)) for gpu in node.gpus))
+    tiles = drawing(node, reader).tiles
+    return mark_safe("".join(_with_load(tiles[g.uuid], overview.utilization(g)) for g in node.gpus))
 
 
-def gpu_tile(gpu: GpuView, reader: str, load: float | None = None) -> str:
+def _any_tile(gpu: GpuView, reader: str) -> str:
     draw = _shared_tile if gpu.is_shared and not gpu.is_faulty else _tile
-    tile = draw(gpu, reader if _holds(reader, gpu) else "")
+    return draw(gpu, reader if _holds(reader, gpu) else "")
+
+
+def _with_load(tile: str, load: float | None) -> str:
     if load is None:
         return tile
     # Users' text has no bare quote or bracket left, so it cannot look like these.
@@ -69,7 +93,6 @@ def _owner_outside(job: OutsideJob) -> str:
     return f"{job.account or 'someone'} in {job.scheduler}"
 
 
-@lru_cache(maxsize=8192)
 def _shared_tile(gpu: GpuView, reader: str) -> str:
     """Along its top lies a part for each job, as wide as its share, and then what is left."""
     said = [f"{as_gpus(holder.share)} held by {_who(holder)}" for holder in gpu.holders]
@@ -107,7 +130,6 @@ def _rest(gpu: GpuView) -> str:
     return f"{as_gpus(gpu.unclaimed)} {'free' if gpu.free_share else 'closed to new jobs'}"
 
 
-@lru_cache(maxsize=8192)
 def _tile(gpu: GpuView, reader: str) -> str:
     what = _what(gpu)
     if gpu.holders and not gpu.is_faulty:
@@ -149,17 +171,15 @@ def caption_key(node: NodeView) -> str:
 @register.simple_tag
 def node_caption(node: NodeView, reader: str) -> str:
     """Who holds which GPUs, and what is wrong with which. Tiles have no room for either."""
-    is_holder = any(_holds(reader, gpu) for gpu in node.gpus)
-    return _caption(caption_key(node), node.gpus, node.out_because, reader if is_holder else "")
+    return drawing(node, reader).caption
 
 
-@lru_cache(maxsize=2048)
-def _caption(key: str, gpus: tuple[GpuView, ...], out_because: str, reader: str) -> str:
-    whole = [gpu for gpu in gpus if not gpu.is_shared]
-    shared = [_sharers(gpu, reader) for gpu in gpus if gpu.is_shared]
-    lines = [*_holders(whole, reader), *shared, *_remarks(gpus, out_because)]
+def _caption(node: NodeView, reader: str) -> str:
+    whole = [gpu for gpu in node.gpus if not gpu.is_shared]
+    shared = [_sharers(gpu, reader) for gpu in node.gpus if gpu.is_shared]
+    lines = [*_holders(whole, reader), *shared, *_remarks(node.gpus, node.out_because)]
     items = format_html_join("", '<li class="{}"><i>{}</i> {}</li>', lines)
-    return format_html('<ul class="caption" data-key="{}">{}</ul>', key, items)
+    return format_html('<ul class="caption" data-key="{}">{}</ul>', caption_key(node), items)
 
 
 def _holders(gpus: Iterable[GpuView], reader: str) -> Iterable[tuple[str, str, str]]:

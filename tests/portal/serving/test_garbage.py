@@ -1,6 +1,8 @@
 import gc
 import weakref
 
+import pytest
+
 from portal.serving import garbage
 
 
@@ -21,3 +23,19 @@ def test_cycles_are_freed_each_time_enough_bytes_have_passed():
             assert cycle() is None
     finally:
         gc.enable()
+
+
+def test_cycles_are_freed_as_time_passes_although_no_bytes_do(monkeypatch):
+    left = []
+
+    def pass_a_minute(_seconds):
+        if left:
+            raise InterruptedError
+        cycle = Cycle()
+        gc.collect(1)  # it is old, so that only a full collection frees it
+        left.append(weakref.ref(cycle))
+
+    monkeypatch.setattr(garbage, "sleep", pass_a_minute)
+    with pytest.raises(InterruptedError):
+        garbage.keep_collecting()
+    assert left[0]() is None

@@ -1,5 +1,6 @@
 """What keeps the dashboard quick on a large cluster must not change what it shows."""
 
+import gc
 import json
 import pickle
 import re
@@ -37,6 +38,20 @@ def test_a_browser_gets_its_own_nodes_and_each_tile_when_it_changes(lab):
     assert "owner (you)" in message["tiles"]["caption n1"]
     assert "held mine" in message["tiles"][uuid]
     assert "&lt;i&gt;&quot;" in message["tiles"][uuid]
+
+
+def test_nothing_that_was_drawn_of_a_job_outlasts_it(lab):
+    agent, browser = lab.agent(gpus=1), lab.browser()
+    for _ in range(3):
+        job = lab.submit(name="passing")
+        shared_overview.publish()
+        assert f"#{job.pk} passing" in browser.get("/").text
+        agent.start(job)
+        agent.end(job)
+        lab.tick()
+    gc.collect()
+    holders = [each for each in gc.get_objects() if type(each) is overview.Holder]
+    assert {each.job for each in holders if each.name == "passing"} == {job.pk}
 
 
 def test_a_large_map_comes_in_parts_and_can_be_searched(lab, monkeypatch):
