@@ -19,7 +19,6 @@ from rest_framework.views import APIView
 
 from portal.api.authentication import MetricsAuthentication
 from portal.cluster.models import NodeState
-from portal.jobs import queries
 from portal.jobs.models import PLACED, Attempt, Hold, Job, State
 from portal.people.models import Team
 from portal.reports import overview, shared_overview
@@ -100,8 +99,7 @@ def _gpus(teams: list[Team], cluster: overview.Overview) -> Iterator[Metric]:
             loads[gpu.type,].append(load / 100)
     means = {kind: fmean(values) for kind, values in loads.items()}
     yield _gauge("held_gpu_utilization_ratio", "Mean over the held GPUs.", ("type",), means)
-    held = queries.held_gpus().team
-    by_team = {(team.name,): held[team.pk] for team in teams}
+    by_team = {(team.name,): as_gpus(cluster.held_by.team[team.name]) for team in teams}
     yield _gauge("team_held_gpus", "GPUs that the team's jobs hold.", ("team",), by_team)
     by_team = {(team.name,): team.for_scheduler().guarantee for team in teams}
     yield _gauge("team_guaranteed_gpus", "The team's guarantee.", ("team",), by_team)

@@ -184,6 +184,13 @@ class TypeView:
         return self.out_of_service - self.drained - self.occupied
 
 
+class HeldBy(NamedTuple):
+    """Thousandths of a GPU, by name."""
+
+    team: Counter[str]
+    owner: Counter[str]
+
+
 @dataclass(frozen=True)
 class Overview:
     at: datetime
@@ -201,6 +208,14 @@ class Overview:
     @cached_property
     def gpus(self) -> list[GpuView]:
         return [gpu for node in self.nodes for gpu in node.gpus]
+
+    @cached_property
+    def held_by(self) -> HeldBy:
+        held = HeldBy(Counter(), Counter())
+        for holder in (holder for gpu in self.gpus for holder in gpu.holders):
+            held.team[holder.team] += holder.share
+            held.owner[holder.owner] += holder.share
+        return held
 
     @cached_property
     def outside_schedulers(self) -> list[str]:

@@ -24,5 +24,11 @@ def add(size: int) -> None:
 def keep_collecting() -> None:
     """Or a process that leaves few cycles grows for ten minutes and more between collections."""
     while True:
+        before = _full_collections()
         sleep(COLLECT_EVERY_S)
-        gc.collect()
+        if _full_collections() == before:  # each one stalls a large cluster's process for 0.3 s
+            gc.collect()
+
+
+def _full_collections() -> int:
+    return int(gc.get_stats()[-1]["collections"])

@@ -1,6 +1,5 @@
 """The map of GPUs. That of a large cluster is shown a part at a time, or searched."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -49,10 +48,7 @@ def context(request: HttpRequest, overview: Overview) -> dict[str, object]:
 
 def _holders(overview: Overview, reader: str) -> dict[str, object]:
     """The reader, and then those who hold the most."""
-    held = Counter[str]()  # thousandths
-    for gpu in overview.gpus:
-        for holder in gpu.holders:
-            held[holder.owner] += holder.share
+    held = overview.held_by.owner
     ranked = sorted(held.items(), key=lambda pair: (pair[0] != reader, -pair[1], pair[0]))
     return {"holders": ranked[:HOLDERS_SHOWN], "other_holders": len(ranked[HOLDERS_SHOWN:])}
 

@@ -13,6 +13,7 @@ from django.views.decorators.http import require_POST
 from portal.jobs import former_members, queries
 from portal.people import guarantees, invitations, services
 from portal.people.models import Membership, Team, User
+from portal.reports import shared_overview
 from portal.web.common import (
     SignedIn,
     admins_only,
@@ -23,25 +24,33 @@ from portal.web.common import (
 )
 from portal.web.forms.concurrent_edits import editing, to_edit
 from portal.web.people.forms import TeamForm, UserForm
+from scheduler.gpu_shares import as_gpus
 
 
 def people(request: SignedIn) -> HttpResponse:
-    teams, users = ({each.pk: each for each in table.objects.all()} for table in (Team, User))
+    teams, users = Team.objects.in_bulk(), User.objects.in_bulk()
     teams_of, members_of, leads_of = (defaultdict[int, list[Any]](list) for _ in range(3))
     rows = Membership.objects.filter(team__in=teams, user__in=users).order_by("team__name", "pk")
     for team, user, is_lead in rows.values_list("team", "user", "is_lead"):
         teams_of[user].append(teams[team])
         members_of[team].append(users[user])
         leads_of[team] += [users[user]] * is_lead
-    held, queued = queries.held_gpus(), queries.queued_jobs()
+    held, queued = shared_overview.current().held_by, queries.queued_jobs()
     context = {
         "warnings": guarantees.warnings(),
         "teams": [
-            (team, len(members_of[pk]), leads_of[pk], held.team[pk], queued.team[pk])
+            (
+                team,
+                len(members_of[pk]),
+                leads_of[pk],
+                as_gpus(held.team[team.name]),
+                queued.team[pk],
+            )
             for pk, team in teams.items()
         ],
         "users": [
-            (user, teams_of[pk], held.owner[pk], queued.owner[pk]) for pk, user in users.items()
+            (user, teams_of[pk], as_gpus(held.owner[user.username]), queued.owner[pk])
+            for pk, user in users.items()
         ],
     }
     return render(request, "people/list.html", context)
