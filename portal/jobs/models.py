@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from django.conf import settings
 from django.db import models
 from django.db.models import Q
+from django.db.models.functions import Coalesce
 from django.urls import reverse
 from django.utils import timezone
 from django.utils.functional import cached_property
@@ -145,6 +146,12 @@ class Job(models.Model):
             models.Index(fields=["hold", "state"]),
             models.Index(fields=["parent", "state", "hold"]),
             models.Index(fields=["state"], condition=Q(is_sweep=True), name="sweeps"),
+            models.Index(
+                Coalesce("queued_at", "submitted_at"),
+                "id",
+                condition=Q(state="queued", parent=None),
+                name="queue_order",
+            ),
         ]
         constraints: ClassVar = [
             models.UniqueConstraint(

@@ -134,6 +134,10 @@ class NodeView:
         return sum(gpu.state == "free" for gpu in self.gpus)
 
     @cached_property
+    def occupied_gpus(self) -> int:
+        return sum(gpu.state == "occupied" for gpu in self.gpus)
+
+    @cached_property
     def free_in_shared(self) -> int:
         return _free_in_shared(self.gpus)
 

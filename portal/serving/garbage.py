@@ -6,10 +6,13 @@ process; with this they add 27.
 """
 
 import gc
+from itertools import cycle
 from time import sleep
 
 COLLECT_AFTER_BYTES = 16 << 20
 COLLECT_EVERY_S = 60
+# A full collection stalls a large cluster's process for 0.3 s, and most requests' garbage is young.
+_generations = cycle((1, 1, 1, 2))
 _uncollected_bytes = 0  # without a lock, since a lost addition only delays a collection
 
 
@@ -18,7 +21,7 @@ def add(size: int) -> None:
     _uncollected_bytes += size
     if _uncollected_bytes >= COLLECT_AFTER_BYTES:
         _uncollected_bytes = 0
-        gc.collect()
+        gc.collect(next(_generations))
 
 
 def keep_collecting() -> None:
@@ -26,7 +29,7 @@ def keep_collecting() -> None:
     while True:
         before = _full_collections()
         sleep(COLLECT_EVERY_S)
-        if _full_collections() == before:  # each one stalls a large cluster's process for 0.3 s
+        if _full_collections() == before:
             gc.collect()
 
 

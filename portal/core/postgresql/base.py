@@ -5,6 +5,8 @@
 - A check of pooled connections that recovers at once when PostgreSQL has restarted.
 - Both ends give up a connection whose network has gone silent. Otherwise the locks of a machine
   that has lost its power would stop all scheduling, for two hours at Linux's defaults.
+- No parallel workers. At 1,000 nodes, PostgreSQL would start them for each tick's queries, and
+  spend a quarter of its CPU on that.
 """
 
 import select
@@ -28,6 +30,7 @@ KEEPALIVES = (
     ("tcp_keepalives_count", "keepalives_count", 4),
     ("tcp_user_timeout", "tcp_user_timeout", 30_000),
 )
+NO_PARALLEL_WORKERS = {"max_parallel_workers_per_gather": 0}
 _checked_at: WeakKeyDictionary[object, float] = WeakKeyDictionary()
 
 
@@ -92,7 +95,8 @@ class DatabaseWrapper(base.DatabaseWrapper):
     def _configure_connection(self, connection: psycopg.Connection[Any]) -> bool:
         """For each new connection. True tells Django that there may be something to commit."""
         super()._configure_connection(connection)  # type: ignore[misc]
-        connection.execute("; ".join(f"SET {name} = {value}" for name, _, value in KEEPALIVES))
+        wanted = {name: value for name, _, value in KEEPALIVES} | NO_PARALLEL_WORKERS
+        connection.execute("; ".join(f"SET {name} = {value}" for name, value in wanted.items()))
         return True
 
     def get_new_connection(self, conn_params: dict[str, Any]) -> Any:

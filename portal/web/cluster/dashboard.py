@@ -103,8 +103,7 @@ def problems(cluster: overview.Overview, for_admin: bool) -> list[Problem]:
         texts = [f"GPU {gpu.index} is {gpu.state}." for gpu in node.faulty_gpus]
         if node.state == "silent":
             texts.insert(0, "Its agent is silent, so it gets no new jobs.")
-        occupied = sum(gpu.state == "occupied" for gpu in node.gpus)
-        if occupied and not node.unknown_workers:
+        if (occupied := node.occupied_gpus) and not node.unknown_workers:
             texts.append(
                 f"A process that no job started occupies {wording.count(occupied, 'GPU')}."
             )

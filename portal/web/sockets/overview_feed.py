@@ -1,6 +1,7 @@
 """What one browser is sent of the cluster's overview: the totals, and the nodes on its page."""
 
 import json
+import random
 from contextlib import suppress
 
 from pydantic import BaseModel, Field, ValidationError
@@ -33,6 +34,7 @@ class Feed:
         self._reader = reader
         self._wanted: Subscription | None = None
         self._versions: dict[str, int] = {}
+        self._pace = random.uniform(0.75, 1.25)  # or those that came together would stay together
 
     def subscribe(self, text: str) -> None:
         with suppress(ValidationError):
@@ -51,7 +53,7 @@ class Feed:
         for node in changed:
             drawn = drawing(node, self._reader)
             tiles |= {**drawn.tiles, caption_key(node): drawn.caption}
-        pause_s = bus.listeners(bus.CLUSTER) // REDRAWS_A_SECOND
+        pause_s = round(bus.listeners(bus.CLUSTER) // REDRAWS_A_SECOND * self._pace)
         own = f'"pause_s":{pause_s},"gpus":{{{values}}},"tiles":{json.dumps(tiles)}'
         return f"{{{shared.head},{own}}}"
 

@@ -5,6 +5,7 @@ import json
 import pickle
 import re
 
+from portal.core import bus
 from portal.reports import overview, shared_overview
 from portal.web.cluster import gpu_map
 from portal.web.sockets.overview_feed import Feed
@@ -38,6 +39,13 @@ def test_a_browser_gets_its_own_nodes_and_each_tile_when_it_changes(lab):
     assert "owner (you)" in message["tiles"]["caption n1"]
     assert "held mine" in message["tiles"][uuid]
     assert "&lt;i&gt;&quot;" in message["tiles"][uuid]
+
+
+def test_many_browsers_pause_for_different_times_so_that_they_do_not_come_at_once(lab, monkeypatch):
+    monkeypatch.setattr(bus, "listeners", lambda _: 300)
+    shared = shared_overview.latest()
+    pauses_s = {json.loads(Feed("owner").message(shared))["pause_s"] for _ in range(100)}
+    assert 75 <= min(pauses_s) < 100 < max(pauses_s) <= 125
 
 
 def test_nothing_that_was_drawn_of_a_job_outlasts_it(lab):
