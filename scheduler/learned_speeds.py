@@ -63,7 +63,7 @@ class ServerSpeed:
 
     def __str__(self) -> str:
         rests_on = wording.count(self.workloads, "workload")
-        return f"{self.factor:.0%} of the speed of its twins, judged by {rests_on}"
+        return f"{self.factor:.0%} of the usual speed for its GPU type, judged by {rests_on}"
 
 
 def workload(

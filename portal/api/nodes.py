@@ -50,7 +50,12 @@ class GpuSerializer(serializers.Serializer[overview.GpuView]):
     jobs = serializers.SerializerMethodField(help_text="Its job, or all that share it.")
     shares = serializers.SerializerMethodField(help_text="Empty unless it is held in shares.")
     free_share = ThousandthsField(help_text="The part of it that a new job could get: 0 to 1.")
-    slurm_job = SlurmJobSerializer(source="outside_job", allow_null=True)
+    slurm_jobs = SlurmJobSerializer(
+        source="outside_jobs", many=True, help_text="Slurm's own job on it, or all that share it."
+    )
+    slurm_job = SlurmJobSerializer(
+        source="outside_job", allow_null=True, help_text="The first of `slurm_jobs`."
+    )
     utilization = _reading("utilization")
     memory_used_mib = _reading("memory_used_mib")
     temperature_c = _reading("temperature_c")
@@ -97,7 +102,7 @@ class NodeSerializer(StrictSerializer, serializers.ModelSerializer[Node]):
     agent_is_behind = serializers.SerializerMethodField(
         help_text="Whether its agent differs from the one that the portal hands out."
     )
-    speed = serializers.SerializerMethodField(help_text="Against its twins; null if unknown.")
+    speed = serializers.SerializerMethodField(help_text="Against its type; null if unknown.")
 
     class Meta:
         model = Node

@@ -39,7 +39,7 @@ class Columns:
         None,
         types.TEAM,
         "Whose share of the GPUs it uses. Default: your saved one, else your first.",
-        Input(Section.MAIN, 2, "Team", hint="--account changes the default."),
+        Input(Section.MAIN, 2, "Team", hint="Whose GPUs it counts against."),
         blank_is_absent=True,
     )
     share_with_team: bool = declare(

@@ -16,6 +16,12 @@ function wallClock(seconds) {
   return new Date(moment - moment.getTimezoneOffset() * 60_000).toISOString().slice(0, 19);
 }
 
+/** Around a single sample, Plotly would draw an axis of two milliseconds. */
+function timeRange(own) {
+  const [first, ...others] = new Set(own.flatMap((line) => line.times));
+  return first && !others.length ? { range: [first - 30, first + 30].map(wallClock) } : {};
+}
+
 function draw(chart) {
   const [theme, grid] = themed(chart);
   const divide = Number(chart.dataset.divide ?? 1);
@@ -35,7 +41,7 @@ function draw(chart) {
     ...theme,
     uirevision: period?.value ?? "job", // an update keeps the reader's zoom
     showlegend: !empty && own.length > 1 && !legend,
-    xaxis: { type: "date", showgrid: false, visible: !empty, nticks: 5 },
+    xaxis: { type: "date", showgrid: false, visible: !empty, nticks: 5, ...timeRange(own) },
     yaxis: { gridcolor: grid, zerolinecolor: grid, range: [0, top * 1.05], fixedrange: true, visible: !empty, hoverformat: ".1~f" },
     annotations: empty ? [{ text: "No samples", showarrow: false, xref: "paper", yref: "paper", x: 0.5, y: 0.5 }] : [],
   };

@@ -13,7 +13,11 @@ const figures = new Map();
 let shown = { text: "", query: null, isFinal: false, charts: [] };
 let [plotly, isFetching, restsUntil] = [null, false, 0];
 
-const short = (value) => (value === null ? "NaN" : String(Number(value.toPrecision(5))));
+function short(value) {
+  if (value === null) return "NaN";
+  const rounded = Number(value.toPrecision(5));
+  return Math.abs(rounded) < 1e6 ? String(rounded) : rounded.toExponential();
+}
 
 function query() {
   const { metricName, tasks } = head.dataset;

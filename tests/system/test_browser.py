@@ -140,6 +140,19 @@ def test_every_page_fits_a_phone_and_loads_plotly_only_for_a_chart(site, open_pa
             360,
             path in charted,
         ], path
+    for link in page.get_by_role("navigation", name="Main").get_by_role("link").all():
+        expect(link).to_be_in_viewport(ratio=0.9)
+
+
+def test_a_chart_of_one_sample_spans_a_minute(site, open_page):
+    page = open_page(site)
+    line = {"chart": "utilization", "label": "GPU 0", "times": [1_800_000_000], "values": [50]}
+    page.route("**/charts/nodes/**", lambda route: route.fulfill(json={"lines": [line]}))
+    page.goto("/nodes/a100/")
+    chart = page.locator("[data-chart=utilization]")
+    expect(chart.locator(".point")).to_have_count(1)
+    start, end = chart.evaluate("chart => chart.layout.xaxis.range.map(Date.parse)")
+    assert end - start == 60_000
 
 
 def test_the_api_has_a_browsable_page(site, open_page):

@@ -43,12 +43,14 @@ ENFORCEABLE = {
         "Tracked as descendants of the job's supervisor.",
     ),
 }
+RACK_HINT = "A job on several nodes is kept within one rack if possible."
 
 
 class InvitationForm(forms.ModelForm[JoinToken]):
     class Meta:
         model = JoinToken
         fields = ("rack", "trusted")
+        help_texts: ClassVar = {"rack": RACK_HINT}
 
 
 class OptionsForm(EditForm, forms.ModelForm[Node]):
@@ -56,7 +58,7 @@ class OptionsForm(EditForm, forms.ModelForm[Node]):
         model = Node
         fields = ("rack", "trusted", "sharing")
         labels: ClassVar = {"sharing": "Its GPUs may be shared"}
-        help_texts: ClassVar = {"sharing": sharing.NOT_ISOLATED}
+        help_texts: ClassVar = {"rack": RACK_HINT, "sharing": sharing.NOT_ISOLATED}
 
     def __init__(self, data: Any, node: Node) -> None:
         super().__init__(data, instance=copy(node), initial={"sharing": node.shown_sharing.value})

@@ -59,7 +59,7 @@ class JobForm(forms.Form):
         names, saved = [team.name for team in user.own_teams], defaults.of(user)
         usual = saved["team"] if saved["team"] in names else next(iter(names), None)
         teams.choices = [
-            ("", f"default ({usual})" if usual else "none"),
+            ("", f"usual ({usual})" if usual else "none"),
             *((name, name) for name in dict.fromkeys([*names, like.get("team")]) if name),
         ]
         known = dict.fromkeys(like.get("gpu_types") or ()) | inventory.gpu_types()

@@ -92,6 +92,9 @@ def test_shares_that_slurm_gave_to_its_own_jobs_are_drawn_beside_ours(lab):
     page = words(lab.browser().get("/").text)
     assert f"owner (you) 0.5 #{ours.pk}, ann in Slurm 0.25, 0.25 free" in page
     assert "bob in Slurm 0.25, cy in Slurm 0.5, 0.25 free" in page
-    assert lab.api().get("/api/v1/nodes/n1/").json()["sharing"] == "anyone", "Slurm knows no teams"
+    node = lab.api().get("/api/v1/nodes/n1/").json()
+    assert node["sharing"] == "anyone", "Slurm knows no teams"
+    theirs = {gpu["index"]: [job["id"] for job in gpu["slurm_jobs"]] for gpu in node["gpus"]}
+    assert theirs == {index: ["7"], 1 - index: ["8", "9"]}
     page = lab.browser(lab.admin).get("/nodes/n1/").text
     assert ('value="anyone" selected' in page, "within a team" in page.lower()) == (True, False)

@@ -93,7 +93,7 @@ def test_a_server_that_is_slower_than_its_twins_shows_up_for_the_admin_and_is_ta
     nodes = lab.api().get("/api/v1/nodes/").json()["results"]
     assert {node["name"]: node["speed"] for node in nodes} == {"n1": 0.6, "n2": 1, "n3": 1}
     for page in ("/", "/nodes/n1/"):
-        assert "60% of the speed of its twins" in lab.browser(lab.admin).get(page).text
+        assert "60% of the usual speed" in lab.browser(lab.admin).get(page).text
     assert placed_on(lab.submit(command="something else")) == "n2"
 
 

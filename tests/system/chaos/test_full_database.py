@@ -66,6 +66,8 @@ def test_a_full_disk_under_sqlite_loses_nothing_and_is_named_as_the_cause(tmp_pa
         stored, refusal = submit_until_refused(rest)
         disk.fill()
         assert (bool(stored), refusal) == (True, outages.NO_ROOM_IN_DATABASE)
+        health = httpx.get(f"{site.url}/healthz", timeout=60)
+        assert (health.status_code, health.text) == (503, "the database's disk is full\n")
         assert site.rest("GET", f"jobs/{job.id}/log/").text == "before\n"
         site.kill("server")
         assert is_alive(int((tmp_path / "pid").read_text()))
