@@ -19,6 +19,7 @@ from django.core.management import CommandError, CommandParser
 from agents.protocol.messages import MAX_MESSAGE_BYTES
 from portal.celery import TICK, app, register_tasks
 from portal.core import wakeups
+from portal.server import allocator
 from portal.serving import garbage
 
 
@@ -67,7 +68,7 @@ def _tune_the_interpreter() -> None:
     # A large cluster's tick makes that many objects in passing. With young collections so rare,
     # the older ones must follow closely, or discarded rows pile up for many minutes.
     gc.set_threshold(100_000, 0, 0)
-    in_background(garbage.keep_collecting, "garbage")
+    in_background(lambda: garbage.keep_collecting(allocator.trim_heap), "garbage")
     sys.setswitchinterval(0.001)  # a thread waits so long for the interpreter after each query
 
 

@@ -6,6 +6,7 @@ process; with this they add 27.
 """
 
 import gc
+from collections.abc import Callable
 from itertools import cycle
 from time import sleep
 
@@ -24,13 +25,14 @@ def add(size: int) -> None:
         gc.collect(next(_generations))
 
 
-def keep_collecting() -> None:
+def keep_collecting(afterwards: Callable[[], None]) -> None:
     """Or a process that leaves few cycles grows for ten minutes and more between collections."""
     while True:
         before = _full_collections()
         sleep(COLLECT_EVERY_S)
         if _full_collections() == before:
             gc.collect()
+        afterwards()
 
 
 def _full_collections() -> int:

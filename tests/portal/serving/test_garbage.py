@@ -3,6 +3,7 @@ import weakref
 
 import pytest
 
+from portal.server import allocator
 from portal.serving import garbage
 
 
@@ -37,5 +38,5 @@ def test_cycles_are_freed_as_time_passes_although_no_bytes_do(monkeypatch):
 
     monkeypatch.setattr(garbage, "sleep", pass_a_minute)
     with pytest.raises(InterruptedError):
-        garbage.keep_collecting()
+        garbage.keep_collecting(allocator.trim_heap)
     assert left[0]() is None
