@@ -33,4 +33,4 @@ def _write(order: Order, python: str) -> None:
     first.chmod(0o700)
     for path in others:
         if not path.exists():  # a Slurm script has an scontrol of its own
-            path.symlink_to(first.name)
+            os.link(first, path)  # a symbolic link would take an inode of its own

@@ -95,9 +95,8 @@ class Connection:
         self, method: str, path: str, query: dict[str, Any] | None = None, **options: Any
     ) -> httpx.Response:
         """Every request that the client makes is safe to repeat."""
-        options["params"] = {
-            name: value for name, value in (query or {}).items() if value is not None
-        }
+        if query:
+            options["params"] = {name: value for name, value in query.items() if value is not None}
         return self._with_retries(
             lambda: self._checked(self._http.request(method, path, **options))
         )

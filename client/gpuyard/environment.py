@@ -50,7 +50,10 @@ def selects_tools(name: str) -> bool:
 
 def origin(everything: bool = False, snapshot: Path | None = None) -> dict[str, Any]:
     """The field `origin`. It has the variables that select tools and caches, or `everything`."""
-    env = _sendable(os.environ) if everything else tools_and_caches(_sendable(os.environ))
+    period = time.monotonic() // LOOK_EVERY_S
+    env = (
+        _sendable(os.environ) if everything else dict(_tools_of(tuple(os.environ.items()), period))
+    )
     found = {"host": socket.gethostname(), "only_tools": not everything}
     if os.name != "posix":  # its paths mean nothing on a node
         return found | {"env": {name: env[name] for name in env if not selects_tools(name)}}
@@ -58,13 +61,18 @@ def origin(everything: bool = False, snapshot: Path | None = None) -> dict[str, 
         found["dir"] = str(snapshot.resolve())
         if folders := [*_installed_from(snapshot.resolve(), env)]:
             env["PYTHONPATH"] = ":".join(filter(None, [env.get("PYTHONPATH"), *folders]))
-    commands = [*_commands_on(os.getenv("PATH"), time.monotonic() // LOOK_EVERY_S)]
+    commands = [*_commands_on(os.getenv("PATH"), period)]
     return found | {"env": env, "umask": _umask(), "limits": _limits(), "commands": commands}
+
+
+# These two would take a third of the time that a script spends on each submission.
+@lru_cache(maxsize=1)
+def _tools_of(variables: tuple[tuple[str, str], ...], _period: float) -> Mapping[str, str]:
+    return tools_and_caches(_sendable(dict(variables)))
 
 
 @lru_cache(maxsize=1)
 def _commands_on(path: str | None, _period: float) -> tuple[str, ...]:
-    """Looking takes a tenth of the time that a script spends on each submission."""
     return tuple(name for name in COMMANDS if shutil.which(name, path=path))
 
 

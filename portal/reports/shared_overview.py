@@ -1,4 +1,4 @@
-"""A worker builds the overview every second, and each web process fetches it once."""
+"""A worker builds the overview every second while it is read. Each web process fetches it once."""
 
 import json
 import threading
@@ -20,7 +20,8 @@ FRESH_S = 2
 SLOW_FACTOR = 10  # an overview that took long to build stands in for longer, if no other comes
 MOST_MOVED = 300
 COSTLY_S, SKIP_ONE_S = 0.06, 1.5  # an overview that takes so much CPU is built every other second
-_OVERVIEW, _STAMP = "overview", "overview-stamp"
+WANTED_FOR_S = 60  # after it was last read
+_OVERVIEW, _STAMP, _WANTED = "overview", "overview-stamp", "overview-wanted"
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class _Kept:
     shared: SharedOverview | None = None
     good_until = 0.0  # for one that this process built, as no worker did
     rests_until = 0.0
+    wanted_until = 0.0  # as this process has told the others
+    unread_until = 0.0
     lock = threading.Lock()
 
 
@@ -47,6 +50,9 @@ def current() -> Overview:
 def latest() -> SharedOverview:
     """On a small cluster at most FRESH_S old."""
     stamp, kept = cache.get(_STAMP), _Kept.shared
+    if not stamp or time.monotonic() > _Kept.wanted_until - WANTED_FOR_S / 2:
+        cache.set(_WANTED, True, WANTED_FOR_S)
+        _Kept.wanted_until = time.monotonic() + WANTED_FOR_S
     if stamp and kept and kept.stamp == stamp[0]:
         return kept
     with _Kept.lock:
@@ -67,14 +73,20 @@ def at_hand(stamp: float) -> SharedOverview | None:
     return kept if kept and kept.stamp >= stamp else None
 
 
+def is_due() -> bool:
+    """While nobody reads it, a small cluster needs it only for each point of its charts."""
+    return not 0 < _Kept.unread_until - time.time() <= history.STEP_S or bool(cache.get(_WANTED))
+
+
 def publish() -> None:
     began, before = time.monotonic(), cache.get(_STAMP)
     if began < _Kept.rests_until:
         return
     spent_s, built = time.thread_time(), overview.build()
-    _Kept.rests_until = began + SKIP_ONE_S * (
-        len(built.nodes) >= LARGE_FROM_NODES and time.thread_time() - spent_s > COSTLY_S
-    )
+    is_large = len(built.nodes) >= LARGE_FROM_NODES
+    _Kept.rests_until = began + SKIP_ONE_S * (is_large and time.thread_time() - spent_s > COSTLY_S)
+    next_point_at = (time.time() // history.STEP_S + 1) * history.STEP_S
+    _Kept.unread_until = 0 if is_large else next_point_at
     shared = _with_head(built, since=before and before[1])
     keep_s = (
         FRESH_S

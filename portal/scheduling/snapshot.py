@@ -67,7 +67,8 @@ def load(
     teams, people = {team.pk: team for team in _teams()}, _users()
     users = {pk: (name, cap) for pk, name, *_, cap, _ in people}
     names = {person[:4] for person in people}, {pk: team.name for pk, team in teams.items()}
-    spent = {budget.holder for budget in budgets.current(now) if not budget.left}
+    limited = _limited_users()
+    spent = {b.holder for b in budgets.current(now, [*teams.values(), *limited]) if not b.left}
     servers = speeds.server_speeds(renew=True)
     queue, running, unreadable = _readers[with_speeds].read(now, names)
     snapshot = model.Snapshot(
@@ -80,7 +81,7 @@ def load(
         queue=tuple(queue),
         running=tuple(running),
         teams={team.name: as_team(team, team in spent) for team in teams.values()},
-        users={user.username: as_user(user, user in spent) for user in _limited_users()},
+        users={user.username: as_user(user, user in spent) for user in limited},
         windows=bookings.windows(now),
         user_caps={name: cap for name, cap in users.values() if cap is not None},
         usage={

@@ -23,7 +23,8 @@ BUDGET_REST_FACTOR = 30
 
 
 def publish_overview() -> None:
-    if lock := locks.try_to_take("publish"):  # or an older overview could follow a newer one
+    # Without the lock, an older overview could follow a newer one.
+    if shared_overview.is_due() and (lock := locks.try_to_take("publish")):
         with lock:
             shared_overview.publish()
 

@@ -1,6 +1,7 @@
 """Monthly budgets: count them, warn at 80%, and tell the scheduler who has spent all."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -43,9 +44,11 @@ class Budget:
         return f"{who} has spent {self.spent:,.1f} of this month's budget of {self.amount:,.10g}"
 
 
-def current(now: datetime) -> list[Budget]:
+def current(now: datetime, among: Iterable[Holder] | None = None) -> list[Budget]:
     """Today's budgets, with what was spent when it was last counted."""
-    holders = _with_a_budget()
+    holders = (
+        _with_a_budget() if among is None else [h for h in among if h.monthly_budget is not None]
+    )
     rows = Spending.objects.filter(month=report.today(now).replace(day=1)) if holders else ()
     spent = {(row.team_id, row.user_id): row.spent for row in rows}
     return [
