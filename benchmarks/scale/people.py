@@ -33,7 +33,7 @@ CLICKED_ROUTES = (
     *("jobs/{running}/", "jobs/{running}/metrics/", "nodes/{node}/"),
 )
 CLICK_EVERY_S, CHART_EVERY_S, BANNERS_EVERY_S, REDRAW_EVERY_S = 0.5, 5, 10, 10
-SPREAD_S = 1.5
+SPREAD_S, SOONER_FOR_OWN = 1.5, 3
 
 
 @dataclass
@@ -71,6 +71,8 @@ class People:
         headers = {"Cookie": f"gpuyard_session={person.session}"}
         if path.startswith("/api/"):
             headers = {"Authorization": f"Bearer {person.token}"}
+        if what == "Redraws":
+            headers["X-Requested-With"] = "redraw"
         began, address = time.monotonic(), path.format_map(self._names)
         answer = await self._http.request(
             "POST" if body else "GET", address, headers=headers, json=body
@@ -135,6 +137,7 @@ class People:
                 json.dumps({"nodes": _all("node", page), "tiles": 'id="map"' in page})
             )
             shown, version, drawn_at = None, None, time.time()
+            shown_moved = own_moved = False
             jobs = set(map(int, _all("job", page)))
             redraw: asyncio.Future[httpx.Response] | None = None
             async for message in socket:
@@ -144,11 +147,13 @@ class People:
                 is_due = age_s >= self._pause_s and (
                     overview["version"] != version or age_s > REDRAW_EVERY_S
                 )
-                is_mine = person.name in overview["moved"]["owners"]
-                is_mine |= not jobs.isdisjoint(overview["moved"]["jobs"])
+                shown_moved |= not jobs.isdisjoint(overview["moved"]["jobs"])
+                own_moved |= person.name in overview["moved"]["owners"]
+                is_mine = shown_moved or (own_moved and age_s >= self._pause_s / SOONER_FOR_OWN)
                 if (is_due or is_mine) and (redraw is None or (redraw.done() and redraw.result())):
                     redraw = asyncio.ensure_future(self._redraw(person, path))
                     version, drawn_at = overview["version"], now
+                    shown_moved = own_moved = False
 
 
 def _all(attribute: str, page: str) -> list[str]:

@@ -2,7 +2,7 @@
 
 Building and planning a small query take several times longer than answering it. With the plain
 ORM, an idle tick takes 6 times the CPU, an agent's report 2.5 times, and a submission twice.
-So use this for what every tick, report or submission runs, and the plain ORM everywhere else.
+So use this for what every tick, report, submission or page runs, and the plain ORM elsewhere.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence

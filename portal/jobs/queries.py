@@ -49,10 +49,11 @@ def waiting() -> QuerySet[Job]:
     )
 
 
-def _running_sweeps_that_wait() -> list[int]:
+@prepared
+def _running_sweeps_that_wait() -> QuerySet[Job, int]:
     has_waiting_task = Exists(Job.objects.filter(parent=OuterRef("pk"), state=State.QUEUED))
     sweeps = Job.objects.filter(has_waiting_task, is_sweep=True, state=State.RUNNING)
-    return list(sweeps.order_by().values_list("pk", flat=True))
+    return sweeps.order_by().values_list("pk", flat=True)
 
 
 @prepared

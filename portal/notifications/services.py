@@ -21,8 +21,8 @@ from portal.people.models import User
 LOG_LINES = 15
 
 
-def unread(user: User) -> QuerySet[Notice]:
-    return user.notices.filter(in_portal=True, read=False)
+def unread(user: User | int) -> QuerySet[Notice]:
+    return Notice.objects.filter(user=user, in_portal=True, read=False)
 
 
 def mark_read(user: User, notice: int | None = None) -> None:

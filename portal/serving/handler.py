@@ -6,7 +6,7 @@ through the middleware. With it, a submission takes 18 ms of CPU instead of 9.5.
 
 import asyncio
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import Context
@@ -26,12 +26,17 @@ from portal.serving import garbage
 THREADS = 40
 LOOP = "gpuyard.loop"  # in a request's scope, for a view that must reach the agents' sockets
 T = TypeVar("T")
+# Open pages fetch themselves in bursts. Served all at once, they would hold up people's clicks.
+REDRAW = (b"x-requested-with", b"redraw")
+REDRAWS_AT_ONCE = 2
+LONGEST_TURN_S = 0.5  # a slower one goes on beside the next
 
 
 class Handler(ASGIHandler):
     def __init__(self) -> None:
         self.load_middleware(is_async=False)
         self._threads = ThreadPoolExecutor(THREADS, "request")
+        self._redraws = asyncio.Semaphore(REDRAWS_AT_ONCE)
 
     async def handle(self, scope: Any, receive: Any, send: Any) -> None:
         try:
@@ -40,7 +45,8 @@ class Handler(ASGIHandler):
             return
         scope[LOOP] = asyncio.get_running_loop()
         with body:
-            response = await self._in_thread(self._respond, scope, body)
+            run = self._in_turn if REDRAW in scope["headers"] else self._in_thread
+            response = await run(self._respond, scope, body)
             if not response.streaming:
                 return await self.send_response(response, send)
             try:
@@ -49,8 +55,14 @@ class Handler(ASGIHandler):
             finally:
                 self._threads.submit(response.close)
 
-    async def _in_thread(self, work: Callable[..., T], *args: object) -> T:
-        return await asyncio.wrap_future(self._threads.submit(Context().run, work, *args))
+    def _in_thread(self, work: Callable[..., T], *args: object) -> Awaitable[T]:
+        return asyncio.wrap_future(self._threads.submit(Context().run, work, *args))
+
+    async def _in_turn(self, work: Callable[..., T], *args: object) -> T:
+        async with self._redraws:
+            result = asyncio.ensure_future(self._in_thread(work, *args))
+            await asyncio.wait([result], timeout=LONGEST_TURN_S)
+        return await result
 
     def _respond(self, scope: Any, body: IO[bytes]) -> HttpResponseBase:
         """The database's connection is given back before a slow reader gets the first byte."""

@@ -3,12 +3,15 @@
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
+from django.db.models import QuerySet
 from django.http import HttpRequest
 from django.utils import timezone
 from django.utils.functional import SimpleLazyObject
 
 from portal.cluster.models import Node
+from portal.core.prepared import prepared
 from portal.notifications import services as notices
+from portal.notifications.models import Notice
 from portal.people.models import User
 from portal.scheduling.models import SchedulerOptions, TickStatus
 
@@ -27,7 +30,7 @@ def banners(request: HttpRequest) -> dict[str, Any]:
     """A context processor. Each value is worked out only if the page uses it."""
 
     def facts() -> dict[str, Any]:
-        nodes = _kinds_of_node()
+        nodes = list(map(_Kind._make, _kinds_of_node()))
         sharing = sorted(
             (not node.local, node.account)
             for node in nodes
@@ -42,7 +45,7 @@ def banners(request: HttpRequest) -> dict[str, Any]:
         }
 
     def unread() -> int:
-        return notices.unread(request.user)[:100].count() if isinstance(request.user, User) else 0
+        return len(_first_unread(request.user.pk)) if isinstance(request.user, User) else 0
 
     return {
         "banners": SimpleLazyObject(facts),
@@ -54,11 +57,22 @@ def banners(request: HttpRequest) -> dict[str, Any]:
 
 def _stalled() -> dict[str, datetime | None]:
     """When the scheduler last ticked, if that was too long ago. Else empty."""
-    last = TickStatus.objects.values_list("ticked_at", flat=True).first()
+    last = next(iter(_ticked_at()), None)
     return {} if last and timezone.now() - last < STALLED_AFTER else {"since": last}
 
 
-def _kinds_of_node() -> list[_Kind]:
+@prepared
+def _ticked_at() -> QuerySet[TickStatus, datetime]:
+    return TickStatus.objects.values_list("ticked_at", flat=True)
+
+
+@prepared
+def _first_unread(user: int) -> QuerySet[Notice, int]:
+    return notices.unread(user).order_by().values_list("pk", flat=True)[:100]
+
+
+@prepared
+def _kinds_of_node() -> QuerySet[Node, Any]:
     nodes = Node.objects.filter(retired_at=None).order_by()
     rows = nodes.values_list("simulated", "local", "trusted", "agent_is_root", "agent_account")
-    return [_Kind(*row) for row in rows.distinct()]
+    return rows.distinct()

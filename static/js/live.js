@@ -11,6 +11,7 @@ import { localizeTimes } from "./times.js";
 const REDRAW_EVERY_MS = 10_000;
 const [QUICK_MS, REST_FACTOR] = [300, 10]; // a slow page, such as a search among a million jobs, is fetched less often
 const SPREAD_MS = 1500;
+const SOONER_FOR_OWN = 3; // not at once, since a sweep changes all the time
 const STALE_AFTER_S = 5;
 const freshness = document.getElementById("freshness");
 const search = document.querySelector("[data-highlight]");
@@ -18,7 +19,7 @@ let overview;
 let heardAt = Date.now();
 let drawn = { version: null, at: Date.now(), tookMs: 0 };
 let redrawing = false;
-let concernsMe = false;
+let moved = { shown: false, own: false };
 let sent = { socket: null, subscription: "" };
 let tilesMeanwhile = {};
 
@@ -85,11 +86,12 @@ async function redraw() {
   const every = document.querySelector("[data-busy]") ? 0 : REDRAW_EVERY_MS;
   const age = Date.now() - drawn.at;
   const due = overview && age >= Math.max(throttle.pauseMs, REST_FACTOR * (drawn.tookMs - QUICK_MS)) && (overview.version !== drawn.version || age > every);
+  const concernsMe = moved.shown || (moved.own && age >= throttle.pauseMs / SOONER_FOR_OWN);
   if (!(due || concernsMe) || redrawing || document.hidden || session.state !== "same") return;
-  [redrawing, concernsMe, tilesMeanwhile] = [true, false, {}];
+  [redrawing, moved, tilesMeanwhile] = [true, { shown: false, own: false }, {}];
   const [version, began] = [overview.version, Date.now()];
   try {
-    const response = await fetch(location.href, { redirect: "error", signal: AbortSignal.timeout(20_000) });
+    const response = await fetch(location.href, { headers: { "X-Requested-With": "redraw" }, redirect: "error", signal: AbortSignal.timeout(20_000) });
     if (!response.ok) return;
     const fresh = new DOMParser().parseFromString(await response.text(), "text/html");
     localizeTimes(fresh);
@@ -127,7 +129,8 @@ keepOpen(
     heardAt = Date.now();
     throttle.pauseMs = overview.pause_s * 1000;
     const job = Number(document.querySelector("[data-job]")?.dataset.job);
-    concernsMe ||= overview.moved.owners.includes(document.body.dataset.user) || overview.moved.jobs.includes(job);
+    moved.shown ||= overview.moved.jobs.includes(job);
+    moved.own ||= overview.moved.owners.includes(document.body.dataset.user);
     Object.assign(tilesMeanwhile, overview.tiles);
     tellWhatIsShown(socket);
     showTiles(overview.tiles);
