@@ -13,7 +13,7 @@ from portal.api.conventions import caller
 from portal.api.job_serializers import JobSerializer
 from portal.api.jobs import IDEMPOTENCY_KEY, SubmitParameters, is_dry_run
 from portal.jobs import bulk_submission
-from portal.jobs.fields import SubmissionSerializer
+from portal.jobs.field_validation import SubmissionSerializer
 
 
 class SubmissionsSerializer(serializers.Serializer[Any]):

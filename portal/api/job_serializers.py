@@ -22,7 +22,7 @@ from portal.jobs import (
     queries,
     sweeps,
 )
-from portal.jobs.fields import SubmissionSerializer
+from portal.jobs.field_validation import SubmissionSerializer
 from portal.jobs.models import Attempt, Job, State, Worker
 from portal.scheduling.forecast import estimates
 

@@ -36,7 +36,7 @@ from portal.jobs import (
     services,
     submission,
 )
-from portal.jobs.fields import SubmissionSerializer
+from portal.jobs.field_validation import SubmissionSerializer
 from portal.jobs.models import Job
 from portal.monitoring.health import idle_jobs
 from portal.monitoring.speeds import summary

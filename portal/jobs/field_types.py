@@ -5,13 +5,14 @@ import math
 import re
 import shlex
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from django import forms
 from django.conf import settings
 from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
+from rest_framework.fields import empty
 from rest_framework.serializers import ValidationError
 
 from agents.protocol.slurm_syntax import hostlist
@@ -213,6 +214,12 @@ class OriginSerializer(StrictSerializer):
         help_text="Programs such as mpirun that are on its PATH.",
     )
 
+    def run_validation(self, data: Any = empty) -> Any:
+        """It takes longer to check than all other fields, and a shell sends the same each time."""
+        if not isinstance(data, dict):
+            return super().run_validation(data)
+        return json.loads(_checked_origin(json.dumps(data)))
+
     def validate_limits(self, limits: dict[str, int]) -> dict[str, int]:
         refuse_unknown(limits, LIMITS, "limit")
         return limits
@@ -220,6 +227,12 @@ class OriginSerializer(StrictSerializer):
     def validate_env(self, env: dict[str, str]) -> dict[str, str]:
         _check_size("".join([*env, *env.values()]), MAX_INHERITED_BYTES)
         return {name: value for name, value in env.items() if re.fullmatch(r"[^=\0]+", name)}
+
+
+@lru_cache(maxsize=16)
+def _checked_origin(given: str) -> str:
+    """As JSON, so that each caller gets a copy of its own."""
+    return json.dumps(OriginSerializer().to_internal_value(json.loads(given)))
 
 
 def _clean_number(value: float | None) -> float | None:

@@ -15,10 +15,9 @@ from typing import Any
 
 from agents.protocol.messages import SLURM_SCRIPTS
 from agents.protocol.worker import SignalTarget
-from portal.core.validation import StrictSerializer
 from portal.jobs import field_types as types
 from portal.jobs import variables
-from portal.jobs.declaration import Input, RestField, Section, SeenBy, declare, declared_in
+from portal.jobs.declaration import Input, Section, SeenBy, declare, declared_in
 from portal.jobs.sbatch.batch import Batch
 from scheduler.gpu_shares import WHOLE_GPU
 from scheduler.model import ALL_CPUS, Request
@@ -527,10 +526,3 @@ def stored_in(half: type[Resources | Payload], values: Mapping[str, Any]) -> dic
 
 def as_fields(half: Resources | Payload) -> dict[str, Any]:
     return stored_in(type(half), vars(half))
-
-
-class SubmissionSerializer(StrictSerializer):
-    def get_fields(self) -> dict[str, RestField]:
-        for name, declared in FIELDS.items():
-            setattr(self, f"validate_{name}", declared.type.clean)
-        return {name: declared.rest_field() for name, declared in FIELDS.items()}

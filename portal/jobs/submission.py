@@ -23,16 +23,14 @@ from portal.jobs import (
     variables,
 )
 from portal.jobs.environment import defaults, missing_tools
-from portal.jobs.fields import FIELDS, Payload, Resources, SubmissionSerializer, stored_in
+from portal.jobs.field_validation import validated
+from portal.jobs.fields import FIELDS, Payload, Resources, stored_in
 from portal.jobs.models import CodeSnapshot, Hold, Job
 from portal.jobs.sbatch.merge import merged
 from portal.jobs.sbatch.script import is_slurm_script
 from portal.jobs.sbatch.translate import Translation, translate
 from portal.jobs.secrets import for_jobs as secrets
 from portal.people.models import Team, User
-
-# Making its fields takes longer than using them, and `run_validation` keeps no state.
-_SERIALIZER = SubmissionSerializer()
 
 
 class ScriptError(ValidationError):
@@ -140,12 +138,6 @@ def _given_fields(data: object) -> tuple[dict[str, Any], list[str]]:
     if unset:
         given["env"] = {name: value for name, value in given["env"].items() if value is not None}
     return given, unset
-
-
-def validated(data: object) -> dict[str, Any]:
-    if data is None:
-        raise ValidationError({"non_field_errors": ["No data provided"]}, code="null")
-    return dict(_SERIALIZER.run_validation(data))
 
 
 def _resources(

@@ -7,7 +7,7 @@ from typing import Any
 from django.db import transaction
 from rest_framework.exceptions import PermissionDenied
 
-from portal.jobs import access, submission, sweeps
+from portal.jobs import access, field_validation, sweeps
 from portal.jobs.models import Job
 from portal.jobs.sbatch import values
 from portal.jobs.sbatch.models import Kind, SlurmName
@@ -75,7 +75,7 @@ def relabel(job: Job, by: User, said: dict[str, str]) -> bool:
         raise PermissionDenied(access.OWNER_ONLY)
     job = Job.objects.select_for_update(no_key=True).get(pk=job.pk)
     if name := said.get("name") or said.get("jobname"):
-        job.given_name = submission.validated({"name": name})["name"]
+        job.given_name = field_validation.validated({"name": name})["name"]
     if "comment" in said:
         if not (batch := job.stored_payload.get("stored_batch")):
             raise CommandError("Of running jobs, only a Slurm script that is no task has a comment")

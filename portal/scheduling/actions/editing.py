@@ -22,9 +22,9 @@ from portal.jobs import (
     copies,
     dependencies,
     edits,
+    field_validation,
     holds,
     services,
-    submission,
     sweep_edits,
 )
 from portal.jobs.edits import Edit, Rewrite
@@ -71,7 +71,7 @@ def check(job: Job, by: User, data: object) -> Edit:
 
 
 def _flag(fields: Mapping[str, Any], name: str) -> bool:
-    return bool(submission.validated({name: fields[name]})[name])
+    return bool(field_validation.validated({name: fields[name]})[name])
 
 
 def rewrite(job: Job, by: User, how: Rewrite, held: bool | None = None) -> str:

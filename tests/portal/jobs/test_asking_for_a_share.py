@@ -10,7 +10,7 @@ from agents.protocol.messages import FEATURES, GPU_SHARES
 from gpuyard import units
 from gpuyard.cli import main
 from portal.cluster.models import ClusterOptions, Node
-from portal.jobs import copies, edits, submission
+from portal.jobs import copies, edits, field_validation, submission
 from portal.jobs.fields import Resources
 from portal.jobs.models import Job
 from portal.jobs.sbatch.models import Kind, SlurmName
@@ -38,7 +38,7 @@ def script(flags):
 def test_every_thousandth_is_exact_and_comes_back_as_given():
     for share in range(1, 1000):
         typed = f"0.{share:03}".rstrip("0")
-        asked = Resources(**submission.validated({"gpus": units.parse_counts(typed)}))
+        asked = Resources(**field_validation.validated({"gpus": units.parse_counts(typed)}))
         assert (asked.request("").share, json.dumps(asked.gpus)) == (share, typed)
 
 
@@ -47,7 +47,7 @@ def test_every_thousandth_is_exact_and_comes_back_as_given():
     [(1.0, "1"), (2.0, "2"), (0.0, "0"), ([2.0, 4], "[2, 4]"), (0.1 + 0.2, "0.3")],
 )
 def test_a_programs_floats_mean_what_they_look_like(given, stored):
-    assert json.dumps(submission.validated({"gpus": given})["gpus"]) == stored
+    assert json.dumps(field_validation.validated({"gpus": given})["gpus"]) == stored
 
 
 @pytest.mark.parametrize("typed", ["0,5", "0,25", "1/4", "nan", "-0.5", "0.5, 1", "25%", "."])

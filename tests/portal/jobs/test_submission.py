@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from portal.jobs.fields import SubmissionSerializer
+from portal.jobs.field_validation import SubmissionSerializer, validated
 from portal.jobs.models import Job
 from portal.people.models import Team
 from portal.scheduling.bookings.services import NewBookingSerializer
@@ -240,3 +240,9 @@ def test_a_time_of_any_offset_is_taken_or_refused(lab, route):
 
     assert status("0130-01-24T02:11:17+17:26") == 200
     assert status("0001-01-01T00:00:00+17:26") == 400
+
+
+def test_submissions_from_one_shell_each_get_their_own_copy_of_it():
+    given = {"origin": {"env": {"PATH": "/bin"}, "only_tools": True}}
+    validated(given)["origin"]["env"].clear()
+    assert validated(given) == given
