@@ -23,7 +23,7 @@ from portal.cluster.models import Gpu, JoinToken, Node
 from portal.core.validation import StrictSerializer, validate_name
 from portal.monitoring.speeds.queries import server_speeds
 from portal.monitoring.telemetry import live
-from portal.reports import overview
+from portal.reports import gpu_views, overview
 from scheduler.gpu_shares import as_gpus
 
 
@@ -125,7 +125,7 @@ class NodeSerializer(StrictSerializer, serializers.ModelSerializer[Node]):
 
     @cached_property
     def _holders(self) -> dict[int, overview.Holders]:
-        return overview.holders_by_gpu(self._nodes)
+        return gpu_views.holders_by_gpu(self._nodes)
 
     @cached_property
     def _samples(self) -> dict[str, Sample]:
@@ -150,7 +150,7 @@ class NodeSerializer(StrictSerializer, serializers.ModelSerializer[Node]):
 
     @cached_property
     def _reserved(self) -> dict[str, str]:
-        return overview.reserved_gpus()
+        return gpu_views.reserved_gpus()
 
     @extend_schema_field(SlurmNodeSerializer(allow_null=True))
     def get_slurm(self, node: Node) -> Any:
@@ -166,7 +166,7 @@ class NodeSerializer(StrictSerializer, serializers.ModelSerializer[Node]):
     def get_gpus(self, node: Node) -> Any:
         gpus = (gpu for gpu in node.gpus.all() if not gpu.removed)
         views = [
-            overview.gpu_view(
+            gpu_views.gpu_view(
                 node,
                 g,
                 self._holders.get(g.pk, ()),

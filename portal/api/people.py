@@ -1,5 +1,6 @@
 """REST: teams, their members, and users."""
 
+from collections import Counter
 from typing import Any, ClassVar
 
 from django.shortcuts import get_object_or_404
@@ -16,10 +17,11 @@ from portal.api.conventions import AdminsWrite, caller
 from portal.api.view_mixins import UpdatesUnderLock
 from portal.core import links
 from portal.core.validation import StrictSerializer
-from portal.jobs import queries
 from portal.people import guarantees, invitations, members, services
 from portal.people.models import Membership, Team, User
 from portal.people.serializers import TeamFields, UserFields
+from portal.reports import shared_overview
+from scheduler.gpu_shares import as_gpus
 
 
 class HoldingSerializer(StrictSerializer):
@@ -29,12 +31,12 @@ class HoldingSerializer(StrictSerializer):
     held_gpus = serializers.SerializerMethodField()
 
     @cached_property
-    def _held(self) -> dict[int, float]:
-        held: dict[int, float] = getattr(queries.held_gpus(), self.counted_by)
+    def _held(self) -> Counter[str]:
+        held: Counter[str] = getattr(shared_overview.held_by(), self.counted_by)
         return held
 
     def get_held_gpus(self, holder: Team | User) -> float:
-        return self._held[holder.pk]
+        return as_gpus(self._held[str(holder)])
 
 
 class TeamSerializer(TeamFields, HoldingSerializer):

@@ -1,14 +1,14 @@
 """Reading jobs, for pages, REST and reports."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
 import django_filters
 from django.core.exceptions import ValidationError
-from django.db.models import Count, Exists, OuterRef, Prefetch, Q, QuerySet, Subquery, Sum
+from django.db.models import Count, Exists, OuterRef, Prefetch, Q, QuerySet, Subquery
 from django.db.models.functions import Coalesce
 from django.http import QueryDict
 from django_filters.utils import translate_validation
@@ -21,7 +21,6 @@ from portal.jobs import external_jobs
 from portal.jobs.models import Attempt, GpuClaim, Job, Outcome, State, Worker
 from portal.jobs.search import MOST_CHARACTERS, Search, validate_words
 from portal.people.models import User
-from scheduler.gpu_shares import as_gpus
 
 # Into lists: filling a related manager costs a query's building for each row.
 ATTEMPTS, _WORKERS, _CLAIMS = (
@@ -85,31 +84,19 @@ def _failed_at(worker: Worker) -> datetime | None:
 
 
 class ByHolder(NamedTuple):
-    """A figure by the id of each team and of each user. Any other id gives 0."""
+    """A count by the id of each team and of each user."""
 
-    team: dict[int, float]
-    owner: dict[int, float]
-
-
-def held_gpus() -> ByHolder:
-    claims = GpuClaim.objects.filter(ended_at=None).order_by()
-    whose = (f"worker__attempt__job__{by}" for by in ByHolder._fields)
-    return _by_holder(claims.values_list(*whose).annotate(Sum("share")), as_gpus)
+    team: Counter[int]
+    owner: Counter[int]
 
 
 def queued_jobs() -> ByHolder:
     jobs = Job.objects.filter(state=State.QUEUED, is_sweep=False).order_by()
-    return _by_holder(jobs.values_list(*ByHolder._fields).annotate(Count("id")), int)
-
-
-def _by_holder(rows: Iterable[Any], shown: Callable[[int], float]) -> ByHolder:
-    teams, owners = Counter[int](), Counter[int]()
-    for team, owner, amount in rows:
-        teams[team] += amount
-        owners[owner] += amount
-    return ByHolder(
-        *(defaultdict(int, {pk: shown(n) for pk, n in sums.items()}) for sums in (teams, owners))
-    )
+    queued = ByHolder(Counter(), Counter())
+    for team, owner, number in jobs.values_list("team", "owner").annotate(Count("id")):
+        queued.team[team] += number
+        queued.owner[owner] += number
+    return queued
 
 
 def matching(user: User, filters: Mapping[str, Any]) -> QuerySet[Job]:

@@ -9,12 +9,12 @@ from django.core.cache import cache
 from django.db.models import QuerySet
 from django.utils.functional import cached_property
 
-from portal.cluster.queries import LARGE_FROM_NODES
+from portal.cluster.queries import LARGE_FROM_NODES, recent_nodes
 from portal.core import bus
 from portal.jobs.models import JobEvent
 from portal.monitoring.telemetry import history
-from portal.reports import overview
-from portal.reports.overview import Overview
+from portal.reports import gpu_views, overview_builder
+from portal.reports.overview import HeldBy, Overview, added_up
 
 FRESH_S = 2
 SLOW_FACTOR = 10  # an overview that took long to build stands in for longer, if no other comes
@@ -47,6 +47,13 @@ def current() -> Overview:
     return latest().overview
 
 
+def held_by() -> HeldBy:
+    """As it is now. On a large cluster that takes too long, and it is as old as the overview."""
+    if len(recent_nodes()) >= LARGE_FROM_NODES:
+        return current().held_by
+    return added_up(gpu_views.holders_by_gpu().values())
+
+
 def latest() -> SharedOverview:
     """On a small cluster at most FRESH_S old."""
     stamp, kept = cache.get(_STAMP), _Kept.shared
@@ -60,7 +67,7 @@ def latest() -> SharedOverview:
             return _Kept.shared
         found: SharedOverview | None = cache.get(_OVERVIEW) if stamp else None
         if found is None:
-            found = _with_head(overview.build(), since=None)
+            found = _with_head(overview_builder.build(), since=None)
             is_large = len(found.overview.nodes) >= LARGE_FROM_NODES
             _Kept.good_until = time.monotonic() + FRESH_S * is_large
         _Kept.shared = found
@@ -82,7 +89,7 @@ def publish() -> None:
     began, before = time.monotonic(), cache.get(_STAMP)
     if began < _Kept.rests_until:
         return
-    spent_s, built = time.thread_time(), overview.build()
+    spent_s, built = time.thread_time(), overview_builder.build()
     is_large = len(built.nodes) >= LARGE_FROM_NODES
     _Kept.rests_until = began + SKIP_ONE_S * (is_large and time.thread_time() - spent_s > COSTLY_S)
     next_point_at = (time.time() // history.STEP_S + 1) * history.STEP_S

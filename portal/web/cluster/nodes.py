@@ -16,7 +16,7 @@ from portal.jobs import external_jobs
 from portal.jobs.models import Worker
 from portal.monitoring.speeds.queries import server_speeds
 from portal.monitoring.telemetry import live
-from portal.reports import overview, shared_overview
+from portal.reports import gpu_views, shared_overview
 from portal.web.common import SignedIn, admins_only, back, errors_as_messages, portal_url, posted
 from portal.web.forms.concurrent_edits import EditForm, editing, to_edit
 
@@ -83,8 +83,8 @@ def _how_to_upgrade(request: SignedIn, behind: list[str]) -> dict[str, Any]:
 
 def detail(request: SignedIn, name: str, form: OptionsForm | None = None) -> HttpResponse:
     node = get_object_or_404(queries.with_gpus(), name=name)
-    holders, samples = overview.holders_by_gpu([node]), live.latest([node.pk])
-    reserved = overview.reserved_gpus()
+    holders, samples = gpu_views.holders_by_gpu([node]), live.latest([node.pk])
+    reserved = gpu_views.reserved_gpus()
     related = ["attempt__job", *(f"attempt__{name}" for name in external_jobs.relations())]
     planned = Worker.objects.filter(node=node, released_at=None).select_related(*related)
     workers = [worker for worker in planned if external_jobs.is_placed(worker.attempt)]
@@ -92,7 +92,7 @@ def detail(request: SignedIn, name: str, form: OptionsForm | None = None) -> Htt
     context = {
         "node": node,
         "gpus": [
-            overview.gpu_view(
+            gpu_views.gpu_view(
                 node, g, holders.get(g.pk, ()), samples.get(g.uuid), reserved.get(g.uuid, "")
             )
             for g in node.gpus.all()

@@ -35,7 +35,7 @@ def people(request: SignedIn) -> HttpResponse:
         teams_of[user].append(teams[team])
         members_of[team].append(users[user])
         leads_of[team] += [users[user]] * is_lead
-    held, queued = shared_overview.current().held_by, queries.queued_jobs()
+    held, queued = shared_overview.held_by(), queries.queued_jobs()
     context = {
         "warnings": guarantees.warnings(),
         "teams": [

@@ -5,7 +5,7 @@ from django.core.cache import cache
 from redis import Redis
 
 from portal import settings as portal_settings
-from portal.reports import overview
+from portal.reports import overview_builder
 from tests import services
 
 pytestmark = pytest.mark.needs("services")
@@ -35,4 +35,4 @@ def test_what_the_last_release_cached_is_never_read(lab, settings):
 
 
 def test_a_cluster_without_nodes_has_an_overview_though_there_is_no_key_to_ask_for(lab):
-    assert not overview.build().nodes
+    assert not overview_builder.build().nodes

@@ -6,14 +6,14 @@ import pickle
 import re
 
 from portal.core import bus
-from portal.reports import overview, shared_overview
+from portal.reports import overview, overview_builder, shared_overview
 from portal.web.cluster import gpu_map
 from portal.web.sockets.overview_feed import Feed
 
 
 def test_an_overview_is_stored_without_a_second_copy_of_its_gpus(lab):
     lab.agent(gpus=8)
-    built = overview.build()
+    built = overview_builder.build()
     size = len(pickle.dumps(built))
     assert len(built.gpus) == 8
     assert len(pickle.dumps(built)) == size
