@@ -123,17 +123,20 @@ class FreeSpace:
         room = self._free.rooms[node]
         cpus, memory_mib = room.least(request, gpus)
         has = "room on a GPU" if request.is_shared else "enough free GPUs"
-        where = f"{node} has {has}, but only" if gpus else f"{node} has only"
+        where = f"{node} has {has}, but" if gpus else f"{node} has"
         kept = {n: s for n, slots in self._others_kept(asker) for s in slots if s.node == node}
         if cpus > room.cpus:
-            have = wording.count(max(room.cpus, 0), "free CPU")
+            have = (
+                f"only {wording.count(room.cpus, 'free CPU')}" if room.cpus > 0 else "no free CPU"
+            )
             more = _more_kept([number for number, slot in kept.items() if slot.cpus])
             text = f"Needs {wording.count(cpus, 'CPU')} on a node; {where} {have}.{more}"
             return Reason("short_of_cpus", text)
         if memory_mib > room.memory_mib:
-            needs, have = wording.memory(memory_mib), wording.memory(max(room.memory_mib, 0))
+            needs = wording.memory(memory_mib)
+            have = f"only {wording.memory(room.memory_mib)} of" if room.memory_mib > 0 else "no"
             more = _more_kept([number for number, slot in kept.items() if slot.memory_mib])
-            text = f"Needs {needs} of memory on a node; {where} {have} of memory free.{more}"
+            text = f"Needs {needs} of memory on a node; {where} {have} memory free.{more}"
             return Reason("short_of_memory", text)
         return None
 

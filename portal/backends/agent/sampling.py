@@ -25,7 +25,9 @@ class Sampling:
         self._feed, self._inspector = live.Feed(node_id), Inspector()
         self.meter = Meter(node_id)
 
-    def take(self, samples: dict[str, Sample], shares: dict[str, ShareUse]) -> None:
+    def take(
+        self, samples: dict[str, Sample], shares: dict[str, ShareUse], clock_shift_s: float
+    ) -> None:
         if self.is_stale:
             self._gpus = {gpu.uuid: gpu for gpu in _gpus(self._node_id)}
             uuids = {gpu.pk: uuid for uuid, gpu in self._gpus.items()}
@@ -39,7 +41,9 @@ class Sampling:
         of_shares = {held.claim: use for held, use in uses.items() if held.share < WHOLE_GPU}
         self._feed.add(own, time.time(), of_shares)
         self.meter.add(uses, now, self._options)
-        self._inspector.inspect(self._gpus.values(), own, self._claims, now, self._options)
+        self._inspector.inspect(
+            self._gpus.values(), own, self._claims, now, self._options, clock_shift_s
+        )
 
 
 @prepared

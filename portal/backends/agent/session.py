@@ -76,7 +76,7 @@ class Session(base.Session):
             self._store(report, news)
             self._reread()
         if report.samples is not None:
-            self._sampling.take(report.samples, report.shares)
+            self._sampling.take(report.samples, report.shares, self._clock.shift_s)
         return self._desired()
 
     def is_routine(self, report: Report) -> bool:

@@ -1,10 +1,10 @@
 """Take a faulty GPU or node out of service, and notify admins and its jobs' owners once."""
 
 from collections.abc import Iterable
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from django.db import transaction
-from django.db.models import Q
+from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from portal.cluster import services as inventory
@@ -38,9 +38,21 @@ def jobs_on(devices: Iterable[Gpu | Node]) -> list[Job]:
     """The jobs that are on these devices, or were until a moment ago."""
     there = Q(claims__gpu__in=[each for each in devices if isinstance(each, Gpu)])
     there |= Q(node__in=[each for each in devices if isinstance(each, Node)])
-    recent = Q(released_at=None) | Q(released_at__gt=timezone.now() - JUST_ENDED)
-    workers = Worker.objects.filter(there, recent)
+    workers = _recent_workers().filter(there)
     return list(Job.objects.filter(pk__in=workers.values("attempt__job")).select_related("owner"))
+
+
+def jobs_at(gpu: Gpu, moment: datetime) -> list[Job]:
+    """Those that ran on it then. By now, a job that crashed has made way for the next."""
+    workers = _recent_workers().filter(claims__gpu=gpu, started_at__lte=moment)
+    found = list(workers.select_related("attempt__job").order_by("started_at"))
+    running = [each for each in found if not each.ended_at or each.ended_at >= moment]
+    return [each.attempt.job for each in running or found[-1:]]  # the driver may tell it late
+
+
+def _recent_workers() -> QuerySet[Worker]:
+    recent = Q(released_at=None) | Q(released_at__gt=timezone.now() - JUST_ENDED)
+    return Worker.objects.filter(recent)
 
 
 def _notify(devices: Iterable[Gpu | Node], title: str, text: str) -> None:

@@ -1,7 +1,7 @@
 """Check a node's GPU samples for faults, and for outsiders: processes that are no job's."""
 
 from collections.abc import Collection, Mapping
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
 from django.db import transaction
 from django.db.models import QuerySet
@@ -9,7 +9,7 @@ from django.db.models import QuerySet
 from agents.protocol.messages import GpuProcess, Sample
 from portal.cluster.models import ClusterOptions, Gpu
 from portal.core.wakeups import wake_scheduler
-from portal.jobs.models import JobEvent
+from portal.jobs.models import Job, JobEvent
 from portal.monitoring.health import faults, xids
 from portal.notifications import services as notices
 from portal.people.models import User
@@ -36,12 +36,13 @@ class Inspector:
         held: Collection[str],
         now: datetime,
         options: ClusterOptions,
+        clock_shift_s: float = 0,
     ) -> None:
         """Check one round of samples. Whatever it stores, it also sets on `gpus`."""
         self._check_readiness(gpus, now)
         for gpu in gpus:
             if sample := samples.get(gpu.uuid):
-                _check_xids(gpu, sample, now)
+                _check_xids(gpu, sample, now, clock_shift_s)
                 _check_ecc(gpu, sample)
                 if sample.needs_reset and not gpu.fault:
                     _fault(gpu, "The driver says that it needs a reset, or the node a reboot.")
@@ -90,27 +91,27 @@ class Inspector:
                 wake_scheduler()
 
 
-def _check_xids(gpu: Gpu, sample: Sample, now: datetime) -> None:
+def _check_xids(gpu: Gpu, sample: Sample, now: datetime, clock_shift_s: float) -> None:
     new = [xid for xid in sample.xids if xid.at > gpu.xid_seen_at]
     for xid in new:
         what = xids.describe(xid.code)
         if xids.is_fault(xid.code, driver_can_tell=sample.needs_reset is not None):
             _fault(gpu, f"The driver reported {what}.")
         elif xid.code not in xids.HARMLESS:
-            _note_on_timelines(gpu, xid.code, now)
+            moment = datetime.fromtimestamp(min(xid.at + clock_shift_s, now.timestamp()), UTC)
+            _note_on_timelines(gpu, xid.code, faults.jobs_at(gpu, moment), now)
     if new:
         _store(gpu, xid_seen_at=max(xid.at for xid in new))
 
 
-def _note_on_timelines(gpu: Gpu, code: int, now: datetime) -> None:
+def _note_on_timelines(gpu: Gpu, code: int, jobs: list[Job], now: datetime) -> None:
     """The driver does not say which process it was, so on a shared GPU nobody is blamed."""
-    what, jobs = xids.describe(code), faults.jobs_on([gpu])
-    if sharing := [job for job in jobs if job.resources.is_shared]:
-        jobs = sharing
+    what = xids.describe(code)
+    if any(job.resources.is_shared for job in jobs):
         text = f"The driver reported {what} on {gpu}. It may concern any job that shares that GPU."
     else:
         who = "The program caused" if code in xids.OF_THE_PROGRAM else "The driver reported"
-        jobs, text = jobs[:1], f"{who} {what} on {gpu}."
+        text = f"{who} {what} on {gpu}."
     JobEvent.objects.bulk_create(JobEvent(job=job, at=now, text=text) for job in jobs)
 
 

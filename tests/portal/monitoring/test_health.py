@@ -65,8 +65,19 @@ def test_a_fault_is_told_once_survives_a_restart_and_stays_cleared(lab, trouble)
 def test_a_programs_own_xid_is_noted_on_its_job_and_retires_nothing(lab, code):
     agent = lab.agent(gpus=1)
     job = running(lab, agent)
-    agent.sample(20, gpu0={"xids": (Xid(code=code, at=5),)})
+    agent.sample(20, gpu0={"xids": (Xid(code=code, at=timezone.now().timestamp()),)})
     assert (kinds(), job.events.filter(text__contains=f"XID {code}").count()) == ([], 1)
+
+
+def test_an_xid_is_noted_on_the_job_that_it_ended_and_not_on_the_next(lab):
+    agent = lab.agent(gpus=1)
+    crashed, following = running(lab, agent), lab.submit()
+    xid = Xid(code=43, at=timezone.now().timestamp())
+    agent.end(crashed, 1)
+    agent.start(following)
+    agent.sample(gpu0={"xids": (xid,)})
+    noted = [job.events.filter(text__contains="XID 43").count() for job in (crashed, following)]
+    assert noted == [1, 0]
 
 
 def test_the_xids_that_fault_a_gpu_are_those_that_need_more_than_a_restart_of_the_program():

@@ -119,7 +119,7 @@ def test_a_busy_neighbour_hides_no_idle_job_and_is_no_outsider(lab):
 def test_a_programs_error_on_a_shared_gpu_is_blamed_on_nobody(lab):
     agent = lab.agent(gpus=1)
     jobs = [running(lab, agent, gpus=0.5) for _ in range(2)]
-    agent.sample(gpu0={"xids": (Xid(code=31, at=5),)})
+    agent.sample(gpu0={"xids": (Xid(code=31, at=timezone.now().timestamp()),)})
     assert all("may concern any job that shares" in job.events.last().text for job in jobs)
 
 
