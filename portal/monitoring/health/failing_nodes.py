@@ -1,7 +1,8 @@
 """Find a node that fails job after job. Somebody's bug must not take a good node out."""
 
 from datetime import datetime, timedelta
-from itertools import islice, takewhile
+from itertools import takewhile
+from statistics import fmean
 
 from django.db.models import Q
 
@@ -14,6 +15,8 @@ QUICK = timedelta(minutes=5)
 MANY_OWNERS = 3  # with fewer, only the same work elsewhere is a fair comparison
 LEAST_GOOD_ELSEWHERE = 3
 MOST_BAD_ELSEWHERE = 0.1
+USUAL_OVER, USUAL_AMONG = timedelta(days=1), 1000  # the attempts that show how many usually fail
+MOST_CHANCE = 1e-7  # of such a streak on a sound node
 _BAD = (Outcome.FAILED, Outcome.LAUNCH_FAILED)
 _OWN_FAULT = ("gpu_memory", "host_memory")
 # How launch errors begin that a wrong image, folder, interpreter or snapshot brings about.
@@ -29,7 +32,8 @@ def check(now: datetime) -> None:
     lately = Attempt.objects.filter(is_pruned=False, ended_at__gt=now - QUICK, outcome__in=_BAD)
     nodes = Node.objects.filter(pk__in=lately.values("workers__node"), fault="", retired_at=None)
     for node in nodes.filter(pool=""):  # a pool's scheduler watches over its own nodes
-        if (streak := _streak(node)) and _works_elsewhere(node, streak, now):
+        streak = _streak(node)
+        if _is_no_chance(node, streak, now) and _works_elsewhere(node, streak[:IN_A_ROW], now):
             jobs = ", ".join(str(attempt.job_id) for attempt in reversed(streak))
             faults.take_out(node, f"Jobs {jobs} failed on it in a row, while others ran elsewhere.")
 
@@ -44,8 +48,17 @@ def _streak(node: Node) -> list[Attempt]:
         ended = ended.filter(attempt__placed_at__gt=node.resumed_at)
     latest = ended.select_related("attempt__job").order_by("-pk")[:LOOKED_AT]
     telling = (worker.attempt for worker in latest if not _may_be_its_owners_fault(worker))
-    attempts = list(islice(takewhile(_failed_quickly, telling), IN_A_ROW))
-    return attempts if len(attempts) == IN_A_ROW else []
+    return list(takewhile(_failed_quickly, telling))
+
+
+def _is_no_chance(node: Node, streak: list[Attempt], now: datetime) -> bool:
+    """Where one job in five fails, a sound node sees five in a row once in 3,000 jobs."""
+    if len(streak) < IN_A_ROW:
+        return False
+    lately = Attempt.objects.filter(is_pruned=False, ended_at__gt=now - USUAL_OVER)
+    elsewhere = lately.filter(outcome__in=(*_BAD, Outcome.SUCCEEDED)).exclude(workers__node=node)
+    failed = [*map(_failed_quickly, elsewhere.order_by("-ended_at")[:USUAL_AMONG])]
+    return fmean(failed or [0]) ** len(streak) < MOST_CHANCE
 
 
 def _may_be_its_owners_fault(worker: Worker) -> bool:

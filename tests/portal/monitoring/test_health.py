@@ -205,6 +205,19 @@ def test_a_node_is_taken_out_only_if_the_same_work_succeeds_elsewhere(lab, elsew
     assert kinds() == []
 
 
+def test_where_many_jobs_fail_anyway_it_takes_a_longer_streak_to_blame_a_node(lab):
+    good, bad = lab.agent("good"), lab.agent("bad")
+    for _ in range(3):
+        good.end(running(lab, good, command="buggy", only_nodes=["good"]), 1)
+    is_out = []
+    for _ in range(11):
+        good.end(running(lab, good, only_nodes=["good"]))
+        bad.end(running(lab, bad, only_nodes=["bad"]), 1)
+        failing_nodes.check(timezone.now())
+        is_out.append(bool(bad.node.fault))
+    assert is_out == [False] * 10 + [True]  # (3 / 14) ** 11 is 4e-8
+
+
 @pytest.mark.parametrize(
     ("detail", "image", "is_out"),
     [
