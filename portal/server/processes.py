@@ -57,17 +57,15 @@ def serve_web(listener: socket.socket) -> None:
         timeout_graceful_shutdown=3,
     )
     config.load()
-    _tune_the_interpreter()
+    _tune_the_interpreter(garbage.WEB_THRESHOLDS)
     uvicorn.Server(config).run([listener])
 
 
-def _tune_the_interpreter() -> None:
+def _tune_the_interpreter(thresholds: tuple[int, int, int]) -> None:
     """Once the code is loaded."""
     gc.collect()
     gc.freeze()
-    # A large cluster's tick makes that many objects in passing. With young collections so rare,
-    # the older ones must follow closely, or discarded rows pile up for many minutes.
-    gc.set_threshold(100_000, 0, 0)
+    gc.set_threshold(*thresholds)
     in_background(lambda: garbage.keep_collecting(allocator.trim_heap), "garbage")
     sys.setswitchinterval(0.001)  # a thread waits so long for the interpreter after each query
 
@@ -95,7 +93,7 @@ def _consumer(queues: Sequence[str]) -> Callable[[], None]:
         without_gossip=True,
         without_heartbeat=True,
     )
-    _tune_the_interpreter()
+    _tune_the_interpreter(garbage.WORKER_THRESHOLDS)
     start: Callable[[], None] = controller.start
     return start
 

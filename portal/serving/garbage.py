@@ -12,6 +12,11 @@ from time import sleep
 
 COLLECT_AFTER_BYTES = 16 << 20
 COLLECT_EVERY_S = 60
+# A large cluster's tick makes that many objects in passing. With young collections so rare,
+# the older ones must follow closely, or discarded rows pile up for many minutes.
+WORKER_THRESHOLDS = 100_000, 0, 0
+# All requests wait for a collection, and freeing 100,000 objects at once takes 0.15 s.
+WEB_THRESHOLDS = 8_000, 4, 1000
 # A full collection stalls a large cluster's process for 0.3 s, and most requests' garbage is young.
 _generations = cycle((1, 1, 1, 2))
 _uncollected_bytes = 0  # without a lock, since a lost addition only delays a collection
